@@ -1,0 +1,150 @@
+"""K-means on torch tensors, on whatever device the points are on.
+
+    centers, labels, inertia = kmeans(points, k=5, seed=0)
+
+Two things make it fast. The restarts run on a small weighted sample, and only the winner is
+refined on all points. And Lloyd's update reads only the points that changed cluster.
+
+Shapes: N points, D features, K clusters.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+SAMPLE = 2048  # points that the restarts see, or 32 per cluster if that is more
+CHUNK = 2**19  # values in a temporary: it stays in cache, and memory never grows as N x K
+TOLERANCE = 1e-4  # Lloyd stops once a round gains less than this share of the inertia
+MAX_ROUNDS = 300
+
+
+class Clustering(NamedTuple):
+    centers: Tensor  # (K, D)
+    labels: Tensor  # (N,) each point's nearest centre
+    inertia: float  # sum of the squared distances to those centres
+
+
+def nearest(points: Tensor, centers: Tensor) -> Tensor:
+    """Index of each point's nearest centre: (N, D), (K, D) -> (N,)."""
+    # With o any origin and u = c - o: |x - c|^2 = |u|^2 + 2 o.u - 2 x.u + a term without c.
+    # An origin among the centres keeps u small, so data far from zero keeps its precision.
+    origin = centers.median(dim=0).values
+    u = centers - origin
+    bias = u.square().sum(dim=1) + 2 * u @ origin
+    parts = points.split(max(1, CHUNK // len(centers)))
+    return torch.cat([torch.addmm(bias, x, u.T, alpha=-2).argmin(dim=1) for x in parts])
+
+
+def squared_errors(points: Tensor, centers: Tensor, labels: Tensor) -> Tensor:
+    """Squared distance from each point to its own centre, from exact differences: (N,)."""
+    rows = max(1, CHUNK // points.shape[1])
+    parts = zip(points.split(rows), labels.split(rows), strict=True)
+    return torch.cat([centers.index_select(0, i).sub_(x).norm(dim=1) for x, i in parts]).square()
+
+
+def draw(odds: Tensor, count: int, rng: torch.Generator) -> Tensor:
+    """Indices drawn with replacement, in proportion to `odds`; one seed serves every device."""
+    total = odds.cpu().double().cumsum(dim=0)
+    targets = total[-1] * torch.rand(count, generator=rng, dtype=torch.float64)
+    return torch.searchsorted(total, targets).to(odds.device)
+
+
+def plus_plus(points: Tensor, weights: Tensor, k: int, rng: torch.Generator) -> Tensor:
+    """Greedy k-means++: draw a few far points, keep the one that lowers the inertia most."""
+    centred = points - points.median(dim=0).values
+    norms = centred.square().sum(dim=1)
+    errors = torch.full_like(weights, math.inf)
+    chosen: list[Tensor] = []
+    for _ in range(k):
+        odds, trials = (weights * errors, 2 + int(math.log(k))) if chosen else (weights, 1)
+        tried = draw(odds, trials, rng)
+        distances = norms[tried, None] - 2 * centred[tried] @ centred.T + norms  # (trials, N)
+        outcomes = distances.clamp(min=0).minimum(errors)
+        best = (outcomes @ weights).argmin()
+        errors = outcomes[best]
+        chosen.append(tried[best])
+    return points[torch.stack(chosen)]
+
+
+def lloyd(points: Tensor, weights: Tensor, centers: Tensor) -> Clustering:
+    """Move each centre to the mean of its points, assign the points again, and repeat."""
+
+    def pull(rows: Tensor, owners: Tensor) -> Tensor:
+        """For each centre, the weighted sum of (point - centre) over the rows it owns: (K, D)."""
+        total = torch.zeros_like(centers)
+        for part in rows.split(max(1, CHUNK // max(centers.shape))):
+            members = (owners[part] == clusters[:, None]) * weights[part]  # (K, rows)
+            total += members @ points.index_select(0, part).sub_(centers[owners[part]])
+        return total
+
+    clusters = torch.arange(len(centers), device=points.device)
+    labels = nearest(points, centers)
+    enough = TOLERANCE * (squared_errors(points, centers, labels) @ weights)
+    force = pull(torch.arange(len(points), device=points.device), labels)
+    for _ in range(MAX_ROUNDS):
+        mass = labels.bincount(weights, minlength=len(centers)).to(points.dtype)[:, None]
+        shift = torch.where(mass > 0, force / mass, 0)
+        centers = centers + shift
+        gain = (mass * shift.square()).sum()
+        if len(empty := clusters[mass[:, 0] == 0]):  # restart them on the worst-served points
+            worst = squared_errors(points, centers, labels).topk(len(empty))
+            centers[empty] = points[worst.indices]
+            gain += worst.values.sum()
+        before, labels = labels, nearest(points, centers)
+        if gain <= enough:
+            break
+        # A centre is the mean of its old points, whose pulls cancel: only the movers count.
+        moved = (labels != before).nonzero()[:, 0]
+        force = pull(moved, labels) - pull(moved, before)
+    inertia = (squared_errors(points, centers, labels) * weights).cpu().double().sum()
+    return Clustering(centers, labels, float(inertia))
+
+
+@torch.no_grad()
+def kmeans(points: Tensor, k: int, seed: int = 0, restarts: int = 4) -> Clustering:
+    """Cluster (N, D) points. With fewer than k distinct points, the spare clusters stay empty."""
+    if points.ndim != 2 or points.shape[1] == 0:
+        raise ValueError(f"points must have shape (N, D), not {tuple(points.shape)}")
+    if not 1 <= k <= len(points) or restarts < 1:
+        raise ValueError(f"cannot make {k} clusters of {len(points)} points in {restarts} tries")
+    points = points.to(torch.promote_types(points.dtype, torch.float32))
+    rng = torch.Generator().manual_seed(seed)
+    ones, size = points.new_ones(len(points)), max(SAMPLE, 32 * k)
+
+    rough = plus_plus(points[draw(ones, size, rng)], points.new_ones(size), k, rng)
+    errors = squared_errors(points, rough, nearest(points, rough))
+    if not errors.sum().isfinite():
+        raise ValueError("points hold NaN, infinity or values too large to square")
+    sample, weights = points, ones
+    if len(points) > size:
+        # A uniform sample would miss a rare distant cluster. So half of the draws go to points
+        # in proportion to their error under the rough centres, and the weights undo that bias.
+        odds = 1 + (errors / errors.mean()).nan_to_num()
+        rows = draw(odds, size, rng)
+        sample, weights = points[rows], 1 / odds[rows]
+    tries = [lloyd(sample, weights, plus_plus(sample, weights, k, rng)) for _ in range(restarts)]
+    return lloyd(points, ones, min(tries, key=lambda result: result.inertia).centers)
+
+
+def choose_k(points: Tensor, most: int, seed: int = 0) -> tuple[int, dict[int, float]]:
+    """The k from 2 to `most` with the highest mean silhouette, and every k's score.
+
+    A point's silhouette is (b - a) / max(a, b), where a is its mean distance to the rest of its
+    cluster and b that to the nearest other cluster. Merging two true clusters raises a, splitting
+    one lowers b. It is measured on a sample. Identical points give k = 1.
+    """
+    rows = torch.randperm(len(points), generator=torch.Generator().manual_seed(seed))[:SAMPLE]
+    sample = points[rows].to(torch.promote_types(points.dtype, torch.float32))
+    sample = sample - sample.median(dim=0).values
+    distances, scores = torch.cdist(sample, sample).fill_diagonal_(0), {}
+    for k in range(2, min(most, len(sample) - 1) + 1):
+        members = kmeans(sample, k, seed).labels[:, None] == torch.arange(k, device=points.device)
+        sizes = members.sum(dim=0)
+        if sizes.min() == 0:
+            break
+        means = distances @ members.to(sample.dtype) / (sizes - members.int())  # (N, K)
+        a, b = means[members], means.masked_fill(members, math.inf).amin(dim=1)
+        scores[k] = float(((b - a) / a.maximum(b)).nan_to_num().mean())  # a lone point scores 0
+    return max(scores, key=scores.__getitem__, default=1), scores
