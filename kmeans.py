@@ -39,9 +39,10 @@ def nearest(points: Tensor, centers: Tensor) -> Tensor:
 
 def squared_errors(points: Tensor, centers: Tensor, labels: Tensor) -> Tensor:
     """Squared distance from each point to its own centre, from exact differences: (N,)."""
-    rows = max(1, CHUNK // points.shape[1])
-    parts = zip(points.split(rows), labels.split(rows), strict=True)
-    return torch.cat([centers.index_select(0, i).sub_(x).norm(dim=1) for x, i in parts]).square()
+    rows, errors = max(1, CHUNK // points.shape[1]), points.new_empty(len(points))
+    for x, i, out in zip(points.split(rows), labels.split(rows), errors.split(rows), strict=True):
+        out.copy_(centers.index_select(0, i).sub_(x).norm(dim=1))
+    return errors.square_()
 
 
 def draw(odds: Tensor, count: int, rng: torch.Generator) -> Tensor:
@@ -53,7 +54,7 @@ def draw(odds: Tensor, count: int, rng: torch.Generator) -> Tensor:
 
 def plus_plus(points: Tensor, weights: Tensor, k: int, rng: torch.Generator) -> Tensor:
     """Greedy k-means++: draw a few far points, keep the one that lowers the inertia most."""
-    centred = points - points.median(dim=0).values
+    centred = points - points[:: len(points) // 16 + 1].median(dim=0).values  # for precision
     norms = centred.square().sum(dim=1)
     errors = torch.full_like(weights, math.inf)
     chosen: list[Tensor] = []
@@ -110,22 +111,22 @@ def kmeans(points: Tensor, k: int, seed: int = 0, restarts: int = 4) -> Clusteri
     if not 1 <= k <= len(points) or restarts < 1:
         raise ValueError(f"cannot make {k} clusters of {len(points)} points in {restarts} tries")
     points = points.to(torch.promote_types(points.dtype, torch.float32))
+    if not points.norm() < torch.finfo(points.dtype).max ** 0.4:
+        raise ValueError("points hold NaN, infinity or values too large to square")
     rng = torch.Generator().manual_seed(seed)
     ones, size = points.new_ones(len(points)), max(SAMPLE, 32 * k)
-
-    rough = plus_plus(points[draw(ones, size, rng)], points.new_ones(size), k, rng)
-    errors = squared_errors(points, rough, nearest(points, rough))
-    if not errors.sum().isfinite():
-        raise ValueError("points hold NaN, infinity or values too large to square")
     sample, weights = points, ones
     if len(points) > size:
         # A uniform sample would miss a rare distant cluster. So half of the draws go to points
-        # in proportion to their error under the rough centres, and the weights undo that bias.
+        # in proportion to their error under rough centres, and the weights undo that bias.
+        rough = plus_plus(points[draw(ones, size, rng)], ones[:size], k, rng)
+        errors = squared_errors(points, rough, nearest(points, rough))
         odds = 1 + (errors / errors.mean()).nan_to_num()
         rows = draw(odds, size, rng)
         sample, weights = points[rows], 1 / odds[rows]
     tries = [lloyd(sample, weights, plus_plus(sample, weights, k, rng)) for _ in range(restarts)]
-    return lloyd(points, ones, min(tries, key=lambda result: result.inertia).centers)
+    best = min(tries, key=lambda result: result.inertia)
+    return best if sample is points else lloyd(points, ones, best.centers)
 
 
 def choose_k(points: Tensor, most: int, seed: int = 0) -> tuple[int, dict[int, float]]:

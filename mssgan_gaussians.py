@@ -424,8 +424,8 @@ def mode_scores(points: np.ndarray, modes: np.ndarray, shares: np.ndarray) -> di
 
 
 def evaluate(model: MSSGAN, data: Data, args: Args, seed: int) -> dict[str, Any]:
-    fake, real = sample(model, 50_000, seed)[0], data.x[torch.randperm(len(data.x))[:100_000]]
-    first, second = real.chunk(2)
+    order = torch.randperm(len(data.x), generator=torch.Generator().manual_seed(0))
+    fake, (first, second) = sample(model, 50_000, seed)[0], data.x[order[:100_000]].chunk(2)
     if (modes := MODES.get(data.about["path"])) is not None:
         method = f"50,000 samples and as many real points, against the {len(modes)} true modes"
         shares = np.ones(len(modes))

@@ -65,9 +65,9 @@ SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     "networks": ("fast", "paper", ("fast", "paper"), "layers of G and D"),
     "width": (32, 32, (1, 256), "base number of channels*"),
     "noise": (16, 100, (1, 1024), "size of z"),
-    "steps": (18_000, None, (1, 10**8), "generator updates"),
+    "steps": (15_000, None, (1, 10**8), "generator updates"),
     "epochs": (None, 200, (1, 10**4), "or this many passes over the data"),
-    "batch_size": (32, 64, (1, 2048), "reals per step; the generators share as many fakes*"),
+    "batch_size": (64, 64, (1, 2048), "reals per step; the generators share as many fakes*"),
     "lr": (3e-3, 1e-3, (0.0, 1e3), "the generators' learning rate"),
     "lr_d": (2e-3, 1e-3, (0.0, 1e3), "the discriminator's learning rate"),
     "adam_beta1": (0.0, 0.5, (0.0, 0.9999), "Adam's momentum"),
@@ -627,7 +627,8 @@ def evaluate(model: MSSGAN, data: Data, args: Args, seed: int) -> dict[str, Any]
         remedy = "add labels of two or more classes to the data, then use --evaluate"
         return result | {"method": f"FID, SD, precision and recall are missing: {remedy}"}
     scorer, accuracy = train_scorer(data)
-    real = embed(scorer, data.x[torch.randperm(len(data.x))])
+    order = torch.randperm(len(data.x), generator=torch.Generator().manual_seed(0))
+    real = embed(scorer, data.x[order])
     fake = embed(scorer, sample(model, count, seed)[0])
     halves = zip(*(values.chunk(2) for values in real), strict=True)
     return result | {
@@ -657,7 +658,7 @@ def figure(path: Path, run: Run, size: tuple[float, float], panels: int = 1) -> 
 def show_rows(ax: Axes, images: Tensor, groups: int, name: str) -> None:
     """Images ten to a row, in `groups` equal blocks of rows."""
     grid = make_grid(images.cpu(), nrow=10, padding=1, pad_value=60).permute(1, 2, 0)
-    ax.imshow(grid, interpolation="nearest")
+    ax.imshow(grid.numpy(), interpolation="nearest")
     borders = np.linspace(0, len(grid) - 1, groups + 1)
     ax.hlines(borders[1:-1], 0, grid.shape[1] - 1, color=COLORS[1])
     ax.set(xticks=[], ylabel=name, yticks=(borders[1:] + borders[:-1]) / 2)
@@ -685,7 +686,7 @@ def plot_results(model: MSSGAN, data: Data, result: dict[str, Any], run: Run, ou
     with figure(out / "figure2_subspaces.png", run, (10, 4.8), panels=2) as (left, right):
         points = pixels(x).flatten(1).cpu()
         plane = points @ torch.pca_lowrank(points)[2][:, :2]
-        left.scatter(*plane.T, s=4, c=[COLORS[i % 8] for i in subspaces.tolist()])
+        left.scatter(*plane.numpy().T, s=4, c=[COLORS[i % 8] for i in subspaces.tolist()])
         left.set(title="K-means subspaces", xlabel="principal axis 1", ylabel="principal axis 2")
         per = 10 * max(10 // model.k, 1)
         sheet = x.new_zeros(model.k, per, *x.shape[1:])

@@ -1,0 +1,133 @@
+"""The tables and figures of docs/mnist.md.
+
+python -m benchmarks.mnist [default] [table1] [ablations]
+"""
+
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.datasets import MNIST
+
+import kmeans
+import mssgan_mnist as mnist
+from benchmarks.runner import FIGURES, Job, finish, mean_and_spread, print_row, timed
+
+TABLE_1 = {
+    "Plain GAN": "--generators 1",
+    "MGO-GAN": "--guide orthogonal",
+    "MSSGAN": "--generators 2",
+    "BEGANv3": "--loss beganv3 --generators 1",
+    "MSSGAN + BEGAN": "--loss began --generators 5",
+    "WGAN-GP": "--loss wgan-gp --generators 1",
+    "MSSGAN + WGAN-GP": "--loss wgan-gp --generators 5",
+}
+ABLATIONS = [
+    "--generators 2",
+    "--generators 1",
+    "--generators 5",
+    "--generators 10",
+    "--beta 0",
+    "--mixture uniform",
+    "--networks paper",
+    "--noise 100",
+    "--penalty 0",
+    "--penalty-every 1",
+    "--lr 0.001 --lr-d 0.001",
+    "--adam-beta1 0.5 --adam-beta2 0.999",
+    "--weight-decay 0",
+    "--cooldown 0",
+    "--average 0",
+    "--fakes fresh",
+]
+STEPS = 2000  # of each run in Table 1 and the ablations
+
+
+def jobs(flags: str, seeds: int = 3) -> list[Job]:
+    return [Job(mnist.NAME, flags, seed) for seed in range(seeds)]
+
+
+def least_inside(scores: dict[str, Any]) -> float:
+    return min(row["inside"] for row in scores["generators"])
+
+
+def nearest_distance(images: Tensor, training: Tensor) -> float:
+    """The median distance, in pixels of range 0..1, from an image to its nearest training image."""
+    points, known = (x.flatten(1) / 255 for x in (images, training))
+    return float(
+        kmeans.squared_errors(points, known, kmeans.nearest(points, known)).median().sqrt()
+    )
+
+
+def default() -> None:
+    """Three timed runs, and whether their samples are copies of training images."""
+    runs = jobs("--generators 2")
+    costs = [timed(job) for job in runs]
+    training = mnist.load_data(None, "cpu").x
+    for job, cost in zip(runs, costs, strict=True):
+        scores = job.summary()["scores"]
+        distance = nearest_distance(mnist.sample(job.load()[1], 2000, job.seed)[0], training)
+        cells = [f"{value:.2f}" for value in (*scores["model"].values(), distance)]
+        cells += [f"{least_inside(scores):.1%}", "{seconds:.0f} s, {memory:.2f} GB".format(**cost)]
+        print_row(f"seed {job.seed}", *cells)
+    distance = nearest_distance(MNIST("data", train=False).data[::5], training)
+    print_row("real", *(f"{value:.2f}" for value in (*scores["real"].values(), distance)))
+    FIGURES.mkdir(parents=True, exist_ok=True)
+    shutil.copy(runs[0].out / "figure3_samples.png", FIGURES / "digits.png")
+
+
+def table(rows: dict[str, list[Job]]) -> None:
+    finish(job for row in rows.values() for job in row)
+    for name, row in rows.items():
+        summaries = [job.summary() for job in row]
+        scores = [summary["scores"] for summary in summaries]
+        forms = {
+            "fid": ".1f",
+            "sd": ".1f",
+            "sd_to_data": ".1f",
+            "precision": ".2f",
+            "recall": ".2f",
+        }
+        cells = [mean_and_spread([s["model"][key] for s in scores], f) for key, f in forms.items()]
+        seconds = np.mean([summary["seconds"]["training"] for summary in summaries])
+        print_row(name, *cells, f"{min(map(least_inside, scores)):.0%}", f"{seconds:.0f} s")
+
+
+def table1() -> None:
+    rows = {name: jobs(f"{flags} --steps {STEPS}") for name, flags in TABLE_1.items()}
+    table(rows)
+    draw_rows({name: row[0] for name, row in rows.items()}, FIGURES)
+
+
+def draw_rows(rows: dict[str, Job], folder: Path) -> None:
+    """The paper's Figures 3 and 4, for every row."""
+    samples, classes = (mnist.Figure(size, layout="constrained") for size in [(12, 6.2), (12, 4.5)])
+    for i, (name, job) in enumerate(rows.items(), start=1):
+        model = job.load()[1]
+        owners = torch.arange(model.k).repeat_interleave(100 // model.k)
+        images = mnist.generate(model, owners, torch.Generator().manual_seed(0))
+        mnist.show_rows(
+            ax := samples.add_subplot(2, 4, i, title=name), images, model.k, "generator"
+        )
+        made, real = 100 * np.array(job.summary()["scores"]["class_shares"])
+        ax = classes.add_subplot(2, 4, i, title=name, xticks=range(10), ylim=(0, 25))
+        ax.bar(range(10), made, color=mnist.COLORS[0], label="generated")
+        ax.plot(real, "_", color=mnist.COLORS[1], markersize=14, markeredgewidth=2, label="real")
+        ax.set(xlabel="digit", ylabel="share (%)")
+    classes.legend(*ax.get_legend_handles_labels(), loc="lower right")
+    samples.savefig(folder / "table1_samples.png")
+    classes.savefig(folder / "table1_classes.png")
+
+
+def ablations() -> None:
+    table({f"`{flags}`": jobs(f"{flags} --steps {STEPS}", seeds=2) for flags in ABLATIONS})
+
+
+if __name__ == "__main__":
+    parts = {"default": default, "table1": table1, "ablations": ablations}
+    for part in sys.argv[1:] or parts:
+        parts[part]()
