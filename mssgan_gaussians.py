@@ -62,7 +62,7 @@ SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     "steps": (5000, None, (1, 10**8), "generator updates"),
     "epochs": (None, 20, (1, 10**4), "or this many passes over the data"),
     "batch_size": (256, 500, (1, 2**16), "reals per step; the generators share as many fakes*"),
-    "lr": (5e-3, 1e-4, (0.0, 1e3), "the generators' learning rate"),
+    "lr": (4e-3, 1e-4, (0.0, 1e3), "the generators' learning rate"),
     "lr_d": (3e-3, 1e-4, (0.0, 1e3), "the discriminator's learning rate"),
     "adam_beta1": (0.0, 0.5, (0.0, 0.9999), "Adam's momentum"),
     "adam_beta2": (0.99, 0.999, (0.0, 0.9999), "Adam's memory of gradient sizes"),
@@ -98,8 +98,8 @@ def load_data(path: Path | None, device: str) -> Data:
     else:
         name, source = Path(name).name, str(Path(name).resolve())
         points = np.lib.format.open_memmap(source, mode="r")  # so far, only the header is read
-        if points.shape[1:] != (2,) or not 20 <= len(points) <= 2e7 or np.iscomplexobj(points):
-            raise ValueError(f"need 20 to 20 million real points as N x 2, not {points.shape}")
+        if points.shape[1:] != (2,) or not 20 <= len(points) <= 1e7 or np.iscomplexobj(points):
+            raise ValueError(f"need 20 to 10 million real points as N x 2, not {points.shape}")
         points = np.array(points, np.float64, order="C")
         if not (abs(points) < 1e100).all() or (points == points[0]).all():
             raise ValueError("the points must be finite, below 1e100 and not all the same")
@@ -164,11 +164,11 @@ class Waves(nn.Module):
         super().__init__()
         angles = torch.arange(32) * math.pi * (3 - math.sqrt(5))  # the golden angle spreads them
         frequencies = torch.logspace(0, 5, 32, base=2)
-        self.waves = nn.Buffer(frequencies * torch.stack([angles.cos(), angles.sin()]))  # (2, 32)
-        self.heights = nn.Buffer(frequencies.rsqrt())
+        self.vectors = nn.Buffer(frequencies * torch.stack([angles.cos(), angles.sin()]))  # (2, 32)
+        self.heights, self.zoom = nn.Buffer(frequencies.rsqrt()), nn.Buffer(torch.ones(()))
 
     def forward(self, x: Tensor) -> Tensor:
-        phases = x @ self.waves
+        phases = x @ (self.zoom * self.vectors)
         return torch.cat([x, self.heights * phases.sin(), self.heights * phases.cos()], dim=1)
 
 
@@ -179,9 +179,10 @@ class MSSGAN(nn.Module):
         super().__init__()
         self.k, self.noise, width = k, args.noise, args.width
         self.generators = Generators(k, args.noise, width, args.networks == "paper")
+        self.waves = Waves()
         first: list[nn.Module] = [nn.Linear(features, width)]  # D's sigmoid is in the losses
         if args.networks == "fast":
-            first = [Waves(), nn.Linear(66, width), nn.LeakyReLU(0.02), nn.Linear(width, width)]
+            first = [self.waves, nn.Linear(66, width), nn.LeakyReLU(0.02), nn.Linear(width, width)]
         self.discriminator = nn.Sequential(*first, nn.LeakyReLU(0.02), nn.Linear(width, 1))
         self.guide = nn.Sequential(nn.Linear(features, 64), nn.ReLU(), nn.Linear(64, k))  # C
         self.centers = nn.Buffer(torch.zeros(k, features))
@@ -235,7 +236,7 @@ def train_step(model: MSSGAN, optimizers: list[Any], x: Tensor, args: Args, step
     scores = D(both).view(2, -1)
     d_loss = jsd_d_loss(scores[0], scores[1], weights=model.mixture.repeat(rows) / rows)
     if penalty:  # R1 + R2 (Mescheder et al. 2018): a flat D keeps giving a useful gradient
-        d_loss = d_loss + penalty * squared_slopes(scores, both).mean()
+        d_loss = d_loss + penalty * squared_slopes(scores, both).mean() / model.waves.zoom**2
     descend(d_optimizer, d_loss)
 
     # Update each generator: fool D, and stay in your subspace (Eq. 10).
@@ -256,7 +257,9 @@ def offline_step(x: Tensor, args: Args, run: Run) -> MSSGAN:
     if args.start == "subspace":  # each generator works in its subspace's position and size
         variances = labels.bincount(kmeans.squared_errors(x, centers, labels)) / labels.bincount()
         model.generators.center.copy_(centers)
-        model.generators.radius.copy_((variances / 2).sqrt()[:, None])
+        radius = model.generators.radius.copy_((variances / 2).sqrt()[:, None])
+        # D's waves and penalty suit modes as small as the ring's, 0.07. Zoom in on smaller ones.
+        model.waves.zoom.copy_((0.07 / radius.median()).clamp(1, 1000))
     check_classifier(fit_classifier(model.guide, x, labels, args.guide_steps), run)
     model.guide.requires_grad_(False)
     return model
@@ -543,12 +546,13 @@ def fail(message: str) -> NoReturn:
 
 
 @contextmanager
-def explained(context: str) -> Iterator[None]:
+def explained(context: str, remedy: str) -> Iterator[None]:
     """A damaged file can make a reader raise anything: give one line instead of a traceback."""
     try:
         yield
     except Exception as error:
-        fail(f"{context}: {error}")
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        fail(f"{context}: {cause.rstrip('.')}. {remedy}")
 
 
 @contextmanager
@@ -630,7 +634,7 @@ def new_run(flags: Args) -> Run:
 
 def load_run(flags: Args) -> tuple[Run, MSSGAN]:
     path = flags.out / "checkpoint.pt"
-    with explained(f"{path} is not a run of {NAME}.py; name a run's folder with --out"):
+    with explained(f"{path} is not a run of {NAME}.py", "Name a run's folder with --out"):
         run = torch.load(path, map_location="cpu", weights_only=True)
         if (run["script"], run["format"]) != (NAME, FORMAT):
             raise ValueError(f"it is format {run['format']} of {run['script']}.py")
@@ -646,7 +650,7 @@ def load_run(flags: Args) -> tuple[Run, MSSGAN]:
 def open_data(flags: Args, run: Run) -> Data:
     """Load the data. A new run records it; a saved one insists on the same."""
     path = flags.data or (Path(run["data"]["path"]) if "data" in run else None)
-    with explained(f"cannot use {path or 'the default'} as --data"):
+    with explained(f"cannot use {path or 'the default'} as --data", f"It takes {DATA_HELP}"):
         data = load_data(path, flags.device)
     if run.setdefault("data", data.about)["checksum"] != data.about["checksum"]:
         fail(f"{path} is not the data of this run; give --data a copy of {run['data']['path']}")
@@ -699,7 +703,7 @@ def parse_flags(argv: list[str] | None) -> Args:
     if "steps" in flags and "epochs" in flags:
         fail("give --steps or --epochs, not both")
     flags.out = flags.out or Path("runs", f"{NAME}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    with explained(f"--device {flags.device} is not usable here; try cpu"):
+    with explained(f"--device {flags.device} is not usable here", "Try --device cpu"):
         torch.zeros(1, device=flags.device).cpu()
     return flags
 

@@ -77,6 +77,8 @@ SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     "penalty": (1.0, 0.0, (0.0, 1e3), "weight of D's gradient penalty"),
     "penalty_every": (4, 1, (1, 100), "steps between penalties"),
     "d_steps": (1, 1, (1, 100), "updates of D per step"),
+    "began_gamma": (0.75, 0.5, (0.0, 2.0), "BEGAN's target for fakes' error over reals'"),
+    "began_rate": (0.03, 0.001, (0.0, 1.0), "how fast BEGAN steers to it"),
     "fakes": ("reused", "fresh", ("reused", "fresh"), "does G learn on D's batch, or a new one?"),
     "average": (0.125, 0.0, (0.0, 1.0), "sample from G averaged over this share of the run"),
     "guide_steps": (1000, 12_700, (1, 10**6), "pre-training; 12,700 is 30 epochs of MNIST"),
@@ -342,11 +344,11 @@ def wasserstein_g_loss(fake: Tensor) -> Tensor:
 
 
 def began_d_loss(
-    real: Tensor, fake: Tensor, weights: Tensor, balance: Tensor
+    real: Tensor, fake: Tensor, weights: Tensor, balance: Tensor, gamma: float, rate: float
 ) -> tuple[Tensor, Tensor]:
-    """BEGAN: error(x) - k_t error(G(z)), and the next k_t, which steers their ratio to 0.5."""
+    """BEGAN: error(x) - k_t error(G(z)), and the next k_t, which steers their ratio to gamma."""
     real_error, fake_error = -real.mean(), -fake @ weights
-    steered = balance + 0.001 * (0.5 * real_error - fake_error).detach()
+    steered = balance + rate * (gamma * real_error - fake_error).detach()
     return real_error - balance * fake_error, steered.clamp(0, 1)
 
 
@@ -392,7 +394,8 @@ def discriminator_loss(model: MSSGAN, args: Args, x: Tensor, penalty: float) -> 
         loss = wasserstein_d_loss(real, fake, weights)
         return loss + penalty * wasserstein_penalty(D, *x.chunk(2)) if penalty else loss
     if isinstance(D, Autoencoder):
-        loss, model.balance = began_d_loss(real, fake, weights, model.balance)
+        steering = (model.balance, args.began_gamma, args.began_rate)
+        loss, model.balance = began_d_loss(real, fake, weights, *steering)
         if D.variational:  # the error is a mean over pixels, so the KL term is divided likewise
             loss = loss + vae_loss(*D.encoder(x.chunk(2)[0]).chunk(2, dim=1)) / x[0].numel()
     else:
@@ -429,6 +432,8 @@ def train_step(model: MSSGAN, optimizers: list[Any], x: Tensor, args: Args, step
 
 def offline_step(x: Tensor, args: Args, run: Run) -> MSSGAN:
     """Section 2.2: split the data into subspaces, then train the guide and freeze it."""
+    if (12 if args.generators == "auto" else args.generators) * args.width**2 > 2**19:
+        fail("the networks would need too much memory; keep --generators x --width^2 under 2^19")
     images = pixels(x)
     centers, labels, shares = find_subspaces(images.flatten(1), args, run, most=12)
     model = MSSGAN(args, *centers.shape).to(x.device)
@@ -729,12 +734,13 @@ def fail(message: str) -> NoReturn:
 
 
 @contextmanager
-def explained(context: str) -> Iterator[None]:
+def explained(context: str, remedy: str) -> Iterator[None]:
     """A damaged file can make a reader raise anything: give one line instead of a traceback."""
     try:
         yield
     except Exception as error:
-        fail(f"{context}: {error}")
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        fail(f"{context}: {cause.rstrip('.')}. {remedy}")
 
 
 @contextmanager
@@ -816,7 +822,7 @@ def new_run(flags: Args) -> Run:
 
 def load_run(flags: Args) -> tuple[Run, MSSGAN]:
     path = flags.out / "checkpoint.pt"
-    with explained(f"{path} is not a run of {NAME}.py; name a run's folder with --out"):
+    with explained(f"{path} is not a run of {NAME}.py", "Name a run's folder with --out"):
         run = torch.load(path, map_location="cpu", weights_only=True)
         if (run["script"], run["format"]) != (NAME, FORMAT):
             raise ValueError(f"it is format {run['format']} of {run['script']}.py")
@@ -832,7 +838,7 @@ def load_run(flags: Args) -> tuple[Run, MSSGAN]:
 def open_data(flags: Args, run: Run) -> Data:
     """Load the data. A new run records it; a saved one insists on the same."""
     path = flags.data or (Path(run["data"]["path"]) if "data" in run else None)
-    with explained(f"cannot use {path or 'the default'} as --data"):
+    with explained(f"cannot use {path or 'the default'} as --data", f"It takes {DATA_HELP}"):
         data = load_data(path, flags.device)
     if run.setdefault("data", data.about)["checksum"] != data.about["checksum"]:
         fail(f"{path} is not the data of this run; give --data a copy of {run['data']['path']}")
@@ -885,7 +891,7 @@ def parse_flags(argv: list[str] | None) -> Args:
     if "steps" in flags and "epochs" in flags:
         fail("give --steps or --epochs, not both")
     flags.out = flags.out or Path("runs", f"{NAME}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    with explained(f"--device {flags.device} is not usable here; try cpu"):
+    with explained(f"--device {flags.device} is not usable here", "Try --device cpu"):
         torch.zeros(1, device=flags.device).cpu()
     return flags
 

@@ -243,9 +243,9 @@ def test_gradient_penalties():
 
 def test_began_losses():
     real, fake, weights = tensor(-0.3, -0.5), tensor(-0.1, -0.2), tensor(0.5, 0.5)
-    loss, balance = mnist.began_d_loss(real, fake, weights, torch.tensor(0.2))
+    loss, balance = mnist.began_d_loss(real, fake, weights, torch.tensor(0.2), 0.5, 0.001)
     assert loss == approx(0.4 - 0.2 * 0.15) and balance == approx(0.2 + 0.001 * (0.2 - 0.15))
-    assert mnist.began_d_loss(real, 9 * fake, weights, torch.tensor(0.0))[1] == 0
+    assert mnist.began_d_loss(real, 9 * fake, weights, torch.tensor(0.0), 0.5, 0.001)[1] == 0
     kl = mnist.vae_loss(tensor(2, 0)[None], tensor(1, 4).log()[None])
     assert kl == approx(0.5 * (4 + 4 - 1 - math.log(4)))
 
@@ -435,6 +435,7 @@ def test_bad_idx_is_refused(tmp_path, monkeypatch):
     assert "differ" in refusal(mnist, "--data", tmp_path)
     file.write_bytes(file.read_bytes()[:-9])
     assert "cut short" in refusal(mnist, "--data", file.parent)
+    assert "memory" in refusal(mnist, "--data", mnist.BUNDLED, "--generators", 99, "--width", 256)
     monkeypatch.setattr(mnist, "MAX_BYTES", 1000)
     for path in (tmp_path / "Fashion", mnist.BUNDLED):
         assert "1 GiB" in refusal(mnist, "--data", path)
@@ -702,12 +703,12 @@ def test_every_setting_changes_training(script):
             script.train_step(model, optimizers, x, args, step)
         return sum(float(weight.detach().double().sum()) for weight in model.parameters())
 
-    baseline = weights("")
     for name, (default, _, allowed, _) in script.SETTINGS.items():
         if name not in ("steps", "epochs"):
             other = {int: 3, float: 0.3}.get(type(allowed[0]), allowed[1])
+            base = "--loss began --began-gamma 2" * name.startswith("began")
             assert other != default
-            assert weights(f"--{name.replace('_', '-')} {other}") != baseline, name
+            assert weights(f"{base} --{name.replace('_', '-')} {other}") != weights(base), name
 
 
 @pytest.mark.parametrize("script", [gaussians, mnist])

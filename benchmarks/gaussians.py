@@ -17,6 +17,8 @@ BASELINES = [
     "--preset paper",
     "--generators 1",
     "--generators 1 --data grid",
+    "--generators 1 --penalty 0",
+    "--generators 8 --penalty 0",
     "--generators 4 --beta 0",
     "--generators 4 --beta 0 --start origin",
 ]
@@ -24,7 +26,6 @@ ABLATIONS = [
     "--start origin",
     "--networks paper",
     "--penalty 0",
-    "--penalty-every 1",
     "--cooldown 0",
     "--adam-beta1 0.5 --adam-beta2 0.999",
 ]
@@ -61,7 +62,8 @@ def skewed() -> None:
     chosen = rng.choice(8, 500_000, p=shares / shares.sum())
     FOLDER.mkdir(parents=True, exist_ok=True)
     np.save(path := FOLDER / "skewed.npy", rng.normal(modes[chosen], gaussians.SIGMA))
-    rows = {f: jobs(f"--data {path} {f}") for f in ("", "--mixture uniform", "--generators 1")}
+    rows = {f: jobs(f"--data {path} {f}") for f in ("", "--generators 1")}
+    rows["--mixture uniform"] = jobs(f"--data {path} --mixture uniform", seeds=2)
     finish(job for row in rows.values() for job in row)
     for flags, row in rows.items():
         scores = []
@@ -74,10 +76,10 @@ def skewed() -> None:
 
 def figures() -> None:
     """Figure 5, and the README's animation from the seed whose plain GAN has the median score."""
-    plain, ours = jobs("--generators 1 --data grid"), jobs("--data grid")
+    plain, ours = (jobs(f"--generators {k} --penalty 0") for k in (1, 8))
     finish([*plain, *ours, ring := jobs("--generators 4")[0]])
     seed = sorted(plain, key=lambda job: job.summary()["scores"]["model"]["reverse_kl"])[2].seed
-    runs, limits = [row[seed].load()[0] for row in (plain, ours)], ((-5, 5), (-5, 5))
+    runs, limits = [row[seed].load()[0] for row in (plain, ours)], ((-1.5, 1.5), (-1.5, 1.5))
     FIGURES.mkdir(parents=True, exist_ok=True)
     gaussians.animate(runs, ["Plain GAN", "MSSGAN"], limits, FIGURES / "collapse.gif")
     shutil.copy(ring.out / "figure5_samples.png", FIGURES / "ring.png")
@@ -88,7 +90,7 @@ if __name__ == "__main__":
     parts = {
         "default": default,
         "baselines": lambda: table(BASELINES),
-        "ablations": lambda: table([f"--generators 4 {flags}" for flags in ABLATIONS], seeds=3),
+        "ablations": lambda: table([f"--generators 4 {flags}" for flags in ABLATIONS], seeds=2),
         "skewed": skewed,
         "figures": figures,
     }

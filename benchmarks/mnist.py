@@ -44,7 +44,7 @@ ABLATIONS = [
     "--average 0",
     "--fakes fresh",
 ]
-STEPS = 2000  # of each run in Table 1 and the ablations
+STEPS = 1500  # of each run in Table 1 and the ablations
 
 
 def jobs(flags: str, seeds: int = 3) -> list[Job]:
