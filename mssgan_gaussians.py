@@ -757,7 +757,7 @@ def execute(flags: Args) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     flags = parse_flags(argv)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         execute(flags)
     except KeyboardInterrupt:
@@ -766,6 +766,8 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(flags.out))}")
     except OSError as error:
         fail(f"cannot write to {flags.out} ({error}); make room or fix --out. Saved work is whole")
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 if __name__ == "__main__":

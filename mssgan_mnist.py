@@ -77,8 +77,8 @@ SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     "penalty": (1.0, 0.0, (0.0, 1e3), "weight of D's gradient penalty"),
     "penalty_every": (4, 1, (1, 100), "steps between penalties"),
     "d_steps": (1, 1, (1, 100), "updates of D per step"),
-    "began_gamma": (0.75, 0.5, (0.0, 2.0), "BEGAN's target for fakes' error over reals'"),
-    "began_rate": (0.03, 0.001, (0.0, 1.0), "how fast BEGAN steers to it"),
+    "began_gamma": (1.2, 0.5, (0.0, 2.0), "BEGAN's target for fakes' error over reals'"),
+    "began_rate": (0.1, 0.001, (0.0, 1.0), "how fast BEGAN steers to it"),
     "fakes": ("reused", "fresh", ("reused", "fresh"), "does G learn on D's batch, or a new one?"),
     "average": (0.125, 0.0, (0.0, 1.0), "sample from G averaged over this share of the run"),
     "guide_steps": (1000, 12_700, (1, 10**6), "pre-training; 12,700 is 30 epochs of MNIST"),
@@ -89,9 +89,10 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): 
     ("paper", "began"): {"generators": 5, "beta": 1e-4, "lr": 1e-4, "lr_d": 1e-4},
     ("paper", "beganv3"): {"generators": 1, "lr": 1e-4, "lr_d": 1e-4},
     ("paper", "orthogonal"): {"beta": 1.0},
-    ("fast", "wgan-gp"): {"penalty": 10.0, "penalty_every": 1},
-    ("fast", "began"): {"penalty": 0.0},
-    ("fast", "beganv3"): {"penalty": 0.0},
+    ("fast", "wgan-gp"): {"beta": 0.2, "batch_size": 32, "lr": 8e-3, "lr_d": 4e-3}
+    | {"penalty": 2.0, "penalty_every": 1, "d_steps": 3},
+    ("fast", "began"): {"batch_size": 32, "penalty": 2.0},
+    ("fast", "beganv3"): {"batch_size": 32, "penalty": 2.0},
     ("fast", "orthogonal"): {"mixture": "uniform"},
 }
 NAME, FORMAT = "mssgan_mnist", 1  # stamped on checkpoints
@@ -275,15 +276,17 @@ class Autoencoder(nn.Module):
         super().__init__()
         self.variational = variational
         self.encoder = Encoder(width, channels, 2 * width if variational else width)
-        self.decoder = Generators(1, width, width, channels)
-        del self.decoder.body[-1]  # under an L1 loss, a tanh saturates at all black
+        self.decoder = nn.Sequential(
+            nn.Linear(width, 8 * width), nn.ReLU(), nn.Linear(8 * width, 784 * channels)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         code = self.encoder(x)
         if self.variational:
             mean, log_variance = code.chunk(2, dim=1)
             code = mean + (log_variance / 2).exp() * torch.randn_like(mean)
-        return -(x - self.decoder(code[:, None])).abs().mean(dim=(1, 2, 3))[:, None]
+        # BEGAN allows L1 or L2. Most pixels are black, so L1 stalls at an all-black image.
+        return -(x.flatten(1) - self.decoder(code)).square().mean(dim=1, keepdim=True)
 
 
 class MSSGAN(nn.Module):
@@ -945,7 +948,7 @@ def execute(flags: Args) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     flags = parse_flags(argv)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         execute(flags)
     except KeyboardInterrupt:
@@ -954,6 +957,8 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(flags.out))}")
     except OSError as error:
         fail(f"cannot write to {flags.out} ({error}); make room or fix --out. Saved work is whole")
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 if __name__ == "__main__":

@@ -20,10 +20,10 @@ BASELINES = [
     "--generators 1 --penalty 0",
     "--generators 8 --penalty 0",
     "--generators 4 --beta 0",
-    "--generators 4 --beta 0 --start origin",
 ]
 ABLATIONS = [
     "--start origin",
+    "--start origin --beta 0",
     "--networks paper",
     "--penalty 0",
     "--cooldown 0",

@@ -17,14 +17,14 @@ import kmeans
 import mssgan_mnist as mnist
 from benchmarks.runner import FIGURES, Job, finish, mean_and_spread, print_row, timed
 
-TABLE_1 = {
-    "Plain GAN": "--generators 1",
-    "MGO-GAN": "--guide orthogonal",
-    "MSSGAN": "--generators 2",
-    "BEGANv3": "--loss beganv3 --generators 1",
-    "MSSGAN + BEGAN": "--loss began --generators 5",
-    "WGAN-GP": "--loss wgan-gp --generators 1",
-    "MSSGAN + WGAN-GP": "--loss wgan-gp --generators 5",
+TABLE_1 = {  # the steps give each row about the same time on the CPU of docs/mnist.md
+    "Plain GAN": "--generators 1 --steps 2000",
+    "MGO-GAN": "--guide orthogonal --steps 1600",
+    "MSSGAN": "--generators 2 --steps 2000",
+    "BEGANv3": "--loss beganv3 --generators 1 --steps 2400",
+    "MSSGAN + BEGAN": "--loss began --generators 5 --steps 2400",
+    "WGAN-GP": "--loss wgan-gp --generators 1 --steps 1100",
+    "MSSGAN + WGAN-GP": "--loss wgan-gp --generators 5 --steps 1000",
 }
 ABLATIONS = [
     "--generators 2",
@@ -44,7 +44,6 @@ ABLATIONS = [
     "--average 0",
     "--fakes fresh",
 ]
-STEPS = 1500  # of each run in Table 1 and the ablations
 
 
 def jobs(flags: str, seeds: int = 3) -> list[Job]:
@@ -98,7 +97,7 @@ def table(rows: dict[str, list[Job]]) -> None:
 
 
 def table1() -> None:
-    rows = {name: jobs(f"{flags} --steps {STEPS}") for name, flags in TABLE_1.items()}
+    rows = {name: jobs(flags) for name, flags in TABLE_1.items()}
     table(rows)
     draw_rows({name: row[0] for name, row in rows.items()}, FIGURES)
 
@@ -124,7 +123,7 @@ def draw_rows(rows: dict[str, Job], folder: Path) -> None:
 
 
 def ablations() -> None:
-    table({f"`{flags}`": jobs(f"{flags} --steps {STEPS}", seeds=2) for flags in ABLATIONS})
+    table({f"`{flags}`": jobs(f"{flags} --steps 1200", seeds=2) for flags in ABLATIONS})
 
 
 if __name__ == "__main__":
