@@ -470,7 +470,8 @@ def draw_points(ax: Axes, x: Tensor, owners: Tensor, about: dict[str, Any]) -> N
     for mode in MODES.get(about["path"], ()):
         ax.add_patch(Circle(mode, 3 * SIGMA, fill=False, color="red", linewidth=0.7))
     ax.set(xlabel="x", ylabel="y", aspect=about["scale"][0] / about["scale"][1])
-    ax.scatter(*to_units(x, about).T, s=3, c=colors(owners), linewidths=0)
+    points = to_units(x, about)
+    ax.scatter(points[:, 0], points[:, 1], s=3, c=colors(owners), linewidths=0)
 
 
 def preview(model: MSSGAN, run: Run, out: Path) -> None:
@@ -507,20 +508,21 @@ def plot_results(model: MSSGAN, data: Data, result: dict[str, Any], run: Run, ou
 def animate(runs: list[Run], titles: list[str], limits: tuple[Any, Any], path: Path) -> None:
     """The frames of one or more runs of equal length, side by side, as a GIF."""
     fig = Figure(figsize=(3.6 * len(runs), 3.6), dpi=90)
-    canvas, pictures = FigureCanvasAgg(fig), []
-    axes = fig.subplots(1, len(runs), squeeze=False)[0]
+    canvas, axes = FigureCanvasAgg(fig), fig.subplots(1, len(runs), squeeze=False)[0]
+    pictures: list[Image.Image] = []
     fig.subplots_adjust(0.02, 0.02, 0.98, 0.9, wspace=0.04)
     for step in runs[0].get("frames", ()):
         for ax, run, title in zip(axes, runs, titles, strict=True):
+            x, owners = run["frames"][step]
             if not pictures:
-                draw_points(ax, *run["frames"][step], run["data"])
+                draw_points(ax, x, owners, run["data"])
                 ax.set(xlim=limits[0], ylim=limits[1], xticks=[], yticks=[], xlabel="", ylabel="")
-            ax.collections[0].set_offsets(to_units(run["frames"][step][0], run["data"]))
+            ax.collections[0].set_offsets(to_units(x, run["data"]))
             ax.set_title(f"{title}, step {step:,}", size=10, parse_math=False)
         canvas.draw()
         pictures.append(Image.fromarray(np.array(canvas.buffer_rgba())))
     if pictures:
-        timing = {"duration": [150] * (len(pictures) - 1) + [2500], "loop": 0}
+        timing: dict[str, Any] = {"duration": [150] * (len(pictures) - 1) + [2500], "loop": 0}
         first, *rest = pictures
         write(path, partial(first.save, format="gif", save_all=True, append_images=rest, **timing))
 
@@ -726,9 +728,8 @@ def execute(flags: Args) -> None:
     seed = getattr(flags, "seed", args.seed)
     torch.manual_seed(seed)
     if model and flags.sample:
-        save_samples(
-            *(values.cpu() for values in sample(model, flags.sample, seed)), run, flags.out
-        )
+        samples, owners = sample(model, flags.sample, seed)
+        save_samples(samples.cpu(), owners.cpu(), run, flags.out)
         print(f"Wrote samples.npz and samples.png in {flags.out}")
         return
 

@@ -91,6 +91,7 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): 
     ("paper", "orthogonal"): {"beta": 1.0},
     ("fast", "wgan-gp"): {"beta": 0.2, "batch_size": 32, "lr": 8e-3, "lr_d": 4e-3}
     | {"penalty": 2.0, "penalty_every": 1, "d_steps": 3},
+    # Without the penalty and a gamma above 1, BEGAN collapses onto the easiest digit, 1.
     ("fast", "began"): {"batch_size": 32, "penalty": 2.0},
     ("fast", "beganv3"): {"batch_size": 32, "penalty": 2.0},
     ("fast", "orthogonal"): {"mixture": "uniform"},
@@ -167,7 +168,7 @@ def load_data(path: Path | None, device: str) -> Data:
     if path.is_dir():
         images, labels = read_idx(path, "images"), read_idx(path, "labels")
     else:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             if archive.zip and sum(f.file_size for f in archive.zip.infolist()) > MAX_BYTES:
                 raise ValueError("it unpacks to over 1 GiB; save uint8 pixels, or fewer images")
             images, labels = archive.get("images"), archive.get("labels")
@@ -309,7 +310,7 @@ class MSSGAN(nn.Module):
             self.guide = Encoder(args.width, channels, args.width)
         self.centers = nn.Buffer(torch.zeros(k, features))
         self.mixture = nn.Buffer(torch.full((k,), 1 / k))  # how often each generator is drawn
-        self.balance = nn.Buffer(torch.zeros(()))  # BEGAN's k_t
+        self.balance: Tensor = nn.Buffer(torch.zeros(()))  # BEGAN's k_t
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
                 layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
@@ -917,9 +918,8 @@ def execute(flags: Args) -> None:
     seed = getattr(flags, "seed", args.seed)
     torch.manual_seed(seed)
     if model and flags.sample:
-        save_samples(
-            *(values.cpu() for values in sample(model, flags.sample, seed)), run, flags.out
-        )
+        samples, owners = sample(model, flags.sample, seed)
+        save_samples(samples.cpu(), owners.cpu(), run, flags.out)
         print(f"Wrote samples.npz and samples.png in {flags.out}")
         return
 

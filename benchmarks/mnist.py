@@ -21,7 +21,7 @@ TABLE_1 = {  # the steps give each row about the same time on the CPU of docs/mn
     "Plain GAN": "--generators 1 --steps 2000",
     "MGO-GAN": "--guide orthogonal --steps 1600",
     "MSSGAN": "--generators 2 --steps 2000",
-    "BEGANv3": "--loss beganv3 --generators 1 --steps 2400",
+    "BEGANv3": "--loss beganv3 --generators 1 --steps 2000",
     "MSSGAN + BEGAN": "--loss began --generators 5 --steps 2400",
     "WGAN-GP": "--loss wgan-gp --generators 1 --steps 1100",
     "MSSGAN + WGAN-GP": "--loss wgan-gp --generators 5 --steps 1000",
