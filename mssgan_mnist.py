@@ -77,7 +77,7 @@ SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     "penalty": (1.0, 0.0, (0.0, 1e3), "weight of D's gradient penalty"),
     "penalty_every": (4, 1, (1, 100), "steps between penalties"),
     "d_steps": (1, 1, (1, 100), "updates of D per step"),
-    "began_gamma": (1.2, 0.5, (0.0, 2.0), "BEGAN's target for fakes' error over reals'"),
+    "began_gamma": (1.5, 0.5, (0.0, 2.0), "BEGAN's target for fakes' error over reals'"),
     "began_rate": (0.1, 0.001, (0.0, 1.0), "how fast BEGAN steers to it"),
     "fakes": ("reused", "fresh", ("reused", "fresh"), "does G learn on D's batch, or a new one?"),
     "average": (0.125, 0.0, (0.0, 1.0), "sample from G averaged over this share of the run"),
