@@ -123,7 +123,7 @@ def download_mnist() -> Path:
     try:
         return Path(MNIST("data", download=True).raw_folder)
     except (OSError, RuntimeError, EOFError):
-        print("MNIST could not be downloaded to data/MNIST: using the 5,000 bundled digits")
+        print("MNIST could not be downloaded or read from data/MNIST: using 5,000 bundled digits")
         return BUNDLED
 
 
