@@ -495,11 +495,13 @@ def plot_results(model: MSSGAN, data: Data, result: dict[str, Any], run: Run, ou
     corners = torch.stack([real.amin(dim=0) - margin, real.amax(dim=0) + margin])
     xlim, ylim = map(tuple, to_units(corners, data.about).T)
     mesh = torch.cartesian_prod(*(torch.linspace(a, b, 300) for a, b in corners.T.tolist()))
-    regions = colors(model.guide(mesh.to(real.device)).argmax(dim=1)).reshape(300, 300, 4)
+    regions = model.guide(mesh.to(real.device)).argmax(dim=1).view(300, 300).T.cpu()
     with figure(out / "figure5_samples.png", run, (10, 5.3), panels=2) as (left, right):
         draw_points(left, real, subspaces_of(real, model), data.about)
         left.set(title="Real points, by subspace", xlim=xlim, ylim=ylim)
-        right.imshow(regions.swapaxes(0, 1), extent=xlim + ylim, origin="lower", alpha=0.15)
+        right.imshow(colors(regions), extent=xlim + ylim, origin="lower", alpha=0.15)
+        borders = np.arange(model.k) + 0.5  # colours repeat beyond eight generators
+        right.contour(regions.numpy(), borders, extent=xlim + ylim, colors="grey", linewidths=0.4)
         draw_points(right, *sample(model, 5000, seed=0), data.about)
         right.set(title="Samples, by generator, on the classifier's regions", xlim=xlim, ylim=ylim)
     animate([run], [run["data"]["name"]], (xlim, ylim), out / "training.gif")

@@ -22,12 +22,13 @@ BASELINES = [
     "--generators 4 --beta 0",
 ]
 ABLATIONS = [
-    "--start origin",
-    "--start origin --beta 0",
-    "--networks paper",
-    "--penalty 0",
-    "--cooldown 0",
-    "--adam-beta1 0.5 --adam-beta2 0.999",
+    "--generators 4 --networks paper",
+    "--generators 4 --penalty 0",
+    "--generators 4 --cooldown 0",
+    "--generators 4 --adam-beta1 0.5 --adam-beta2 0.999",
+    "--generators 4 --start origin",
+    "--generators 4 --start origin --beta 0",
+    "--data grid --start origin",
 ]
 
 
@@ -90,7 +91,7 @@ if __name__ == "__main__":
     parts = {
         "default": default,
         "baselines": lambda: table(BASELINES),
-        "ablations": lambda: table([f"--generators 4 {flags}" for flags in ABLATIONS], seeds=2),
+        "ablations": lambda: table(ABLATIONS, seeds=2),
         "skewed": skewed,
         "figures": figures,
     }

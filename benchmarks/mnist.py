@@ -43,6 +43,7 @@ ABLATIONS = [
     "--cooldown 0",
     "--average 0",
     "--fakes fresh",
+    "--preset paper",
 ]
 
 
@@ -123,7 +124,7 @@ def draw_rows(rows: dict[str, Job], folder: Path) -> None:
 
 
 def ablations() -> None:
-    table({f"`{flags}`": jobs(f"{flags} --steps 1200", seeds=2) for flags in ABLATIONS})
+    table({f"`{flags}`": jobs(f"{flags} --steps 1200", seeds=1) for flags in ABLATIONS})
 
 
 if __name__ == "__main__":
