@@ -93,7 +93,7 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): 
     | {"penalty": 2.0, "penalty_every": 1, "d_steps": 3},
     # Without the penalty and a gamma above 1, BEGAN collapses onto the easiest digit, 1.
     ("fast", "began"): {"batch_size": 32, "penalty": 2.0},
-    ("fast", "beganv3"): {"batch_size": 32, "penalty": 2.0},
+    ("fast", "beganv3"): {"batch_size": 32, "penalty": 2.0, "began_gamma": 1.2},
     ("fast", "orthogonal"): {"mixture": "uniform"},
 }
 NAME, FORMAT = "mssgan_mnist", 1  # stamped on checkpoints
