@@ -1,19 +1,42 @@
 """Scores for generative models, on torch tensors.
 
     frechet_distance(real_features, fake_features)   quality and variety in one number (FID)
-    precision_recall(real_features, fake_features)   the two told apart
+    kernel_distance(real_features, fake_features)    the same without FID's bias (KID)
+    precision_recall(real_features, fake_features)   quality and variety told apart
     sample_distribution(labels, classes)             are all classes drawn equally often?
     mode_coverage(labels, shares)                    how many modes are drawn, and how fairly?
+    Inception().features(images)                     the features that FID and KID usually use
 
 Features are (N, D), a row per sample. Labels are (N,) integers. Work stays on their device.
+
+    python metrics.py REAL FAKE                      FID and KID of two sets of images
+    python metrics.py REAL --save real.npz           keep the statistics, to use as REAL
 """
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import argparse
+import hashlib
+import math
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from torch import Tensor, nn
+from torchvision import models
+from torchvision.transforms.functional import pil_to_tensor
 
+T = TypeVar("T")
 CHUNK = 2**21  # values in a temporary, so memory never grows as N x N
 
 
@@ -78,6 +101,29 @@ def frechet_distance(real_features: Tensor, fake_features: Tensor) -> float:
     rows = max(1, CHUNK // real_features.shape[1])
     real, fake = (fit_gaussian(x.split(rows)) for x in (real_features, fake_features))
     return gaussian_distance(real, fake)
+
+
+# ---- Kernel distance -----------------------------------------------------------------------------
+
+
+def kernel_distance(real: Tensor, fake: Tensor, block: int = 1000) -> float:
+    """KID (Bińkowski et al. 2018): the squared MMD under the kernel (a.b / D + 1)^3.
+
+    It is unbiased, so it may be negative. Large sets are cut into random blocks, whose estimates
+    are averaged, so time grows linearly.
+    """
+    check_features(real, fake, least=2)
+    rng, blocks = torch.Generator().manual_seed(0), math.ceil(min(len(real), len(fake)) / block)
+    rows = (torch.randperm(len(x), generator=rng).tensor_split(blocks) for x in (real, fake))
+    total = 0.0
+    for i, j in zip(*rows, strict=True):
+        x, y = precise(real[i[: 2 * block]]), precise(fake[j[: 2 * block]])
+        xx, yy, xy = ((a @ b.T / x.shape[1] + 1) ** 3 for a, b in [(x, x), (y, y), (x, y)])
+        within = sum((k.sum() - k.trace()) / (len(k) * (len(k) - 1)) for k in (xx, yy))
+        total += float(within - 2 * xy.mean())
+    if not math.isfinite(total):
+        raise ValueError("features hold NaN or infinity")
+    return total / blocks
 
 
 # ---- Precision, recall, density and coverage -----------------------------------------------------
@@ -166,3 +212,242 @@ def mode_coverage(labels: Tensor, shares: Tensor) -> ModeCoverage:
         raise ValueError("shares must be finite, not negative and not all zero")
     divergence = (drawn.xlogy(drawn) - drawn.xlogy(truth / truth.sum())).sum()
     return ModeCoverage(int((drawn > 0).sum()), max(float(divergence), 0.0))
+
+
+# ---- Images --------------------------------------------------------------------------------------
+
+FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM"]  # not EPS, which is a program
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm"}
+SUFFIXES |= {".pgm", ".heic", ".avif"}  # the last two are refused by name, not silently left out
+
+
+def counted(items: Iterable[T], total: int, what: str) -> Iterator[T]:
+    """The items, with a line of progress every four seconds."""
+    start = shown = time.monotonic()
+    for done, item in enumerate(items, start=1):
+        yield item
+        if (now := time.monotonic()) - shown > 4:
+            shown, left = now, (now - start) * (total - done) / done
+            print(f"{what}: {done:,} of {total:,}, {left:.0f} s left", flush=True)
+
+
+def find_files(folder: Path, suffixes: set[str] = SUFFIXES) -> list[Path]:
+    """The images at any depth, without hidden ones, in an order that ignores the nesting."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    files, seen = [], {folder.resolve()}
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        here = Path(parent)
+        for name in sorted(folders):
+            if name.startswith(".") or (target := (here / name).resolve()) in seen:
+                folders.remove(name)  # a link may lead back up the tree
+            else:
+                seen.add(target)
+        folders.sort()
+        files += [here / n for n in names if n[0] != "." and n[n.rfind(".") :].lower() in suffixes]
+    return sorted(files, key=lambda file: (file.name.lower(), str(file)))
+
+
+def read_image(file: Path, least: int | None = None) -> Image.Image:
+    """Upright RGB, on white where transparent. A JPEG may come smaller, down to `least` pixels."""
+    try:
+        with Image.open(file, formats=FORMATS) as stored:
+            stored.draft(None, (least, least) if least else None)
+            image = ImageOps.exif_transpose(stored)
+    except Exception as error:
+        raise ValueError(f"{file} is not a readable image ({error}); remove it") from error
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
+        image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def in_parallel(work: Callable[[Any], T], items: Sequence[Any], ahead: int = 256) -> Iterator[T]:
+    """map() on threads, at most `ahead` items in advance. Pillow decodes without Python's lock."""
+    with ThreadPool(torch.get_num_threads()) as pool:
+        for start in range(0, len(items), ahead):
+            yield from pool.map(work, items[start : start + ahead])
+
+
+# ---- Inception -----------------------------------------------------------------------------------
+
+NETWORKS = {  # scores from different rows cannot be compared
+    "torchvision": models.Inception_V3_Weights.IMAGENET1K_V1.url,
+    "tensorflow": "https://github.com/mseitzer/pytorch-fid/releases/download/fid_weights/"
+    "pt_inception-2015-12-05-6726825d.pth",  # the FID network of most papers
+    "dmgan": models.Inception_V3_Weights.IMAGENET1K_V1.url,  # with DM-GAN's input scaling
+}
+
+
+def download(url: str) -> dict[str, Tensor]:
+    """Weights from torch's cache, fetched on first use."""
+    socket.setdefaulttimeout(15)  # a network that drops packets must not hang the run
+    try:
+        return torch.hub.load_state_dict_from_url(
+            url, map_location="cpu", check_hash=True, weights_only=True
+        )
+    except Exception as error:
+        folder = Path(torch.hub.get_dir(), "checkpoints")
+        raise ValueError(f"no weights ({type(error).__name__}); save {url} in {folder}") from error
+
+
+def inception_layers(weights: dict[str, Tensor] | None) -> Any:
+    """Inception-v3 up to its 2048 pooled features, frozen. It takes (B, 3, 299, 299) in [-1, 1]."""
+    net = models.Inception3(aux_logits=False, init_weights=False)
+    net.fc = nn.Identity()
+    if weights is not None:
+        net.load_state_dict({k: v for k, v in weights.items() if not k.startswith(("Aux", "fc"))})
+    return net.eval().requires_grad_(False)
+
+
+def replace_pool(block: Any, pool: Callable[..., Tensor]) -> None:
+    """Feed an Inception block's pooling branch with another pool of the block's input."""
+    inputs: list[Tensor] = []
+    block.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+    block.branch_pool.register_forward_pre_hook(lambda *_: pool(inputs.pop(), 3, 1, 1))
+
+
+class Inception:
+    """The feature network of FID and KID. `network` is a key of NETWORKS."""
+
+    def __init__(self, network: str = "torchvision", device: str = "cpu") -> None:
+        self.network, self.device = network, device
+        self.net = net = inception_layers(download(NETWORKS[network]))
+        if network == "tensorflow":  # its averages leave out the padding, and its last is a maximum
+            for name in ("5b", "5c", "5d", "6b", "6c", "6d", "6e", "7b"):
+                average = partial(F.avg_pool2d, count_include_pad=False)
+                replace_pool(getattr(net, f"Mixed_{name}"), average)
+            replace_pool(net.Mixed_7c, F.max_pool2d)
+        for block in [block for block in net.modules() if hasattr(block, "bn")]:
+            block.conv, block.bn = nn.utils.fuse_conv_bn_eval(block.conv, block.bn), nn.Identity()
+        net.to(device, memory_format=torch.channels_last)
+
+    def prepare(self, image: Tensor) -> Tensor:
+        """uint8 (1 or 3, H, W) -> the network's input, (1, 3, 299, 299)."""
+        x, released = image.to(self.device).expand(1, 3, -1, -1).float(), self.network == "dmgan"
+        x = F.interpolate(x, 299, mode="bilinear", antialias=released)
+        if released:  # a rescaling meant for standardised pixels, applied to pixels in [0, 1]
+            scale, shift = x.new_tensor([[0.458, 0.448, 0.45], [-0.03, -0.088, -0.188]])
+            return x.round() / 255 * scale[:, None, None] + shift[:, None, None]
+        return x / 127.5 - 1
+
+    @torch.no_grad()
+    def features(self, images: Iterable[Tensor], batch_size: int | None = None) -> Tensor:
+        """uint8 images (C, H, W) of any sizes -> (N, 2048)."""
+        size = batch_size or (4 if self.device == "cpu" else 128)  # 4 stay in a CPU's cache
+        inputs, rows = map(self.prepare, images), []
+        while batch := list(islice(inputs, size)):
+            rows.append(self.net(torch.cat(batch).contiguous(memory_format=torch.channels_last)))
+        return torch.cat(rows)
+
+    def remembered(self, images: Iterable[Tensor], key: str) -> Tensor:
+        """features(), computed once for each `key` and kept beside torch's weights."""
+        weights = self.net.Conv2d_1a_3x3.conv.bias.cpu().numpy().round(3).tobytes()
+        name = hashlib.sha256(f"{self.network} {key}".encode() + weights).hexdigest()[:32]
+        file = Path(torch.hub.get_dir(), "inception_features", f"{name}.pt")
+        with suppress(Exception):  # absent or damaged: compute them again
+            return torch.load(file, map_location=self.device, weights_only=True)
+        features = self.features(images)
+        with suppress(OSError, RuntimeError):  # a cache that cannot be written costs only time
+            file.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(features, file)
+        return features
+
+
+def image_scores(real: Tensor, fake: Tensor) -> dict[str, float]:
+    """FID, KID, precision, recall, density and coverage of two sets of features in random order."""
+    distances = {"fid": frechet_distance(real, fake), "kid": kernel_distance(real, fake)}
+    return distances | precision_recall(real[:5000], fake[:5000])._asdict()
+
+
+# ---- The command ---------------------------------------------------------------------------------
+
+
+class Source(NamedTuple):
+    images: Iterable[Tensor] = ()
+    size: int = 0  # 0 if a statistics file does not say
+    statistics: Gaussian | None = None
+
+
+def open_source(path: Path, network: str | None) -> Source:
+    """A folder of images, an .npz of `samples`, or an .npz of `mu` and `sigma`."""
+    if path.is_dir():
+        files = find_files(path)
+        images = in_parallel(lambda file: pil_to_tensor(read_image(file)), files, ahead=16)
+        source = Source(images, len(files))
+    else:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            arrays = dict(archive)
+        if "mu" in arrays and "sigma" in arrays:
+            return read_statistics(arrays, network)
+        x = arrays.get("samples", np.zeros(0))
+        if x.dtype != np.uint8 or x.ndim != 4 or x.shape[1] not in (1, 3):
+            raise ValueError("need `mu` and `sigma`, or `samples` as uint8 (N, 1 or 3, H, W)")
+        source = Source(torch.from_numpy(x), len(x))
+    if source.size < 2:
+        raise ValueError(f"need at least 2 images, found {source.size}")
+    return source
+
+
+def read_statistics(arrays: dict[str, Any], network: str | None) -> Source:
+    if "network" not in arrays and not network:
+        raise ValueError("it does not name its network; for pytorch-fid's add --network tensorflow")
+    if (made_by := str(arrays.get("network", network))) != (network or "torchvision"):
+        raise ValueError(f"it is from another network; use --network {made_by}")
+    mean, covariance = (torch.from_numpy(arrays[name].astype(float)) for name in ("mu", "sigma"))
+    if mean.shape != (2048,) or covariance.shape != (2048, 2048):
+        raise ValueError("`mu` and `sigma` must be of Inception's 2048 features")
+    if not (mean + covariance).isfinite().all():
+        raise ValueError("the statistics hold NaN or infinity")
+    return Source(size=int(arrays.get("count", 0)), statistics=Gaussian(mean, covariance))
+
+
+def compare_sources(paths: list[Path], flags: argparse.Namespace) -> None:
+    sources, name = [], flags.network or "torchvision"
+    for path in paths:
+        try:
+            sources.append(open_source(path, flags.network))
+        except Exception as error:
+            raise ValueError(f"cannot use {path}: {error}") from error
+    raw = [source for source in sources if source.statistics is None]
+    net = Inception(name, flags.device) if raw else None
+    features = [net.features(counted(s.images, s.size, "Inception")) for s in raw if net]
+    fitted = (Gaussian(*(v.cpu() for v in fit_gaussian(x.split(1024)))) for x in features)
+    gaussians = [source.statistics or next(fitted) for source in sources]
+    if len(sources) == 2:
+        counts = " against ".join(f"{s.size:,}" if s.size else "an unknown count" for s in sources)
+        print(f"Inception-v3 ({name}), images: {counts}\nFID {gaussian_distance(*gaussians):.3f}")
+    if len(features) == 2:
+        print(f"KID {kernel_distance(features[0], features[1]):.5f}")
+    if flags.save:
+        with flags.save.open("xb") as file:
+            mu, sigma = gaussians[0]
+            np.savez(file, mu=mu, sigma=sigma, network=name, count=sources[0].size)
+        print(f"Wrote the statistics of {paths[0]} to {flags.save}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="FID and KID of two sets of images.")
+    add = parser.add_argument
+    add("real", type=Path, help="a folder of images, a samples.npz or a statistics file")
+    add("fake", type=Path, nargs="?", help="the same")
+    add("--network", choices=NETWORKS, help="(default: torchvision)")
+    add("--save", type=Path, metavar="FILE", help="write REAL's statistics, in pytorch-fid's form")
+    best = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    add("--device", default=best, help="(default: cuda, else mps, else cpu)")
+    flags = parser.parse_args(argv)
+    if not (flags.fake or flags.save):
+        sys.exit("error: give FAKE, or --save FILE")
+    if flags.save and (flags.save.exists() or not flags.save.parent.is_dir()):
+        sys.exit(f"error: --save needs a new file in an existing folder, not {flags.save}")
+    try:
+        compare_sources([path for path in (flags.real, flags.fake) if path], flags)
+    except (ValueError, OSError, RuntimeError, AssertionError) as error:  # the last two: --device
+        sys.exit("error: " + str(error).partition("\n")[0])
+
+
+if __name__ == "__main__":
+    main()

@@ -282,11 +282,9 @@ def find_subspaces(points: Tensor, args: Args, run: Run, most: int) -> tuple[Ten
 
 def fit(net: nn.Module, loss: Callable[[Tensor], Tensor], count: int, steps: int) -> None:
     """Ordinary training of a helper network; `loss` takes a batch of row numbers below `count`."""
-    optimizer, device = (
-        torch.optim.Adam(net.parameters(), fused=True),
-        next(net.parameters()).device,
-    )
-    for step in range(steps):
+    optimizer = torch.optim.Adam(net.parameters(), fused=True)
+    device = next(net.parameters()).device
+    for step in metrics.counted(range(steps), steps, "Step"):
         optimizer.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1 - step / steps)
         descend(optimizer, loss(torch.randint(count, (128,), device=device)))
 
@@ -621,14 +619,14 @@ def save_run(model: MSSGAN, optimizers: list[Any], run: Run, out: Path) -> float
     return time.monotonic()
 
 
-def new_run(flags: Args) -> Run:
-    """The preset's values, under those of the flags that were given."""
+def new_run(flags: Args, *cases: str) -> Run:
+    """The preset's values, then those of ADJUSTED for these flags and cases, then the flags."""
     if any((flags.out / name).exists() for name in ("checkpoint.pt", "metrics.json", "log.csv")):
         fail(f"{flags.out} already holds a run; add --resume, or choose another --out")
     given = {name: value for name, value in vars(flags).items() if name in SETTINGS}
     preset = getattr(flags, "preset", "fast")
     settings = {name: row[preset == "paper"] for name, row in SETTINGS.items()}
-    for value in given.values():
+    for value in [*cases, *given.values()]:
         settings |= ADJUSTED.get((preset, value), {})
     if "steps" in given or "epochs" in given:
         settings |= {"steps": None, "epochs": None}
