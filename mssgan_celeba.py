@@ -59,14 +59,15 @@ Run = dict[str, Any]  # a checkpoint: settings, data, step, weights, optimisers 
 SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     # flag: (fast, paper, range or choices, meaning). A * marks what the paper leaves open.
     "generators": (5, 5, (1, 100, "auto"), "K; auto picks it from the data"),
-    "beta": (0.2, 0.01, (0.0, 1e3), "weight of the guide in the generators' loss*"),
+    "beta": (0.3, 0.01, (0.0, 1e3), "weight of the guide in the generators' loss*"),
+    "temperature": (5.0, 1.0, (0.01, 100.0), "divides the classifier's logits"),
     "guide": ("classifier", "classifier", ("classifier", "orthogonal"), "MSSGAN's or MGO-GAN's"),
-    "loss": ("jsd", "jsd", ("jsd", "wgan-gp", "began", "beganv3"), "the adversarial loss*"),
+    "loss": ("logistic", "jsd", ("logistic", "jsd", "wgan-gp", "began", "beganv3"), "adversarial*"),
     "mixture": ("shares", "uniform", ("shares", "uniform"), "weigh generators by subspace size?"),
     "networks": ("fast", "paper", ("fast", "paper"), "layers of G and D"),
     "width": (16, 64, (1, 256), "base number of channels"),
     "noise": (64, 100, (1, 1024), "size of z*"),
-    "steps": (15_000, None, (1, 10**8), "generator updates"),
+    "steps": (8000, None, (1, 10**8), "generator updates"),
     "epochs": (None, 35, (1, 10**4), "or this many passes over the data"),
     "batch_size": (
         30,
@@ -196,6 +197,25 @@ class GroupedLinear(nn.Module):
         return torch.baddbmm(self.bias, x, self.weight).transpose(0, 1).flatten(1)
 
 
+class Up(nn.Module):
+    """Nearest x2, then a grouped 3x3 convolution, which draws no checkerboard as DCGAN's layer does.
+
+    After doubling, a 3x3 window covers only 2x2 distinct pixels. Adding up the weights that meet
+    the same pixel gives a 4x4 transposed convolution with the same output for 4/9 of the work.
+    """
+
+    def __init__(self, inputs: int, outputs: int, groups: int) -> None:
+        super().__init__()
+        self.groups, scale = groups, (27 * inputs / groups) ** -0.5  # as in nn.Conv2d
+        self.weight = nn.Parameter(scale * torch.randn(inputs, outputs // groups, 9))
+        sums = torch.tensor([[0.0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])  # along one axis
+        self.sums = nn.Buffer(torch.kron(sums, sums), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        kernel = (self.weight @ self.sums.T).unflatten(2, (4, 4))
+        return F.conv_transpose2d(x, kernel, stride=2, padding=1, groups=self.groups)
+
+
 class Generators(nn.Module):
     """K separate generators, side by side in grouped layers, so K of them cost little more than
     one. No weight or activation is shared. (R, K, Z) -> (B, 3, 64, 64); row b is from b % K.
@@ -222,9 +242,10 @@ class Generators(nn.Module):
             )
             self.body = nn.Sequential(
                 nn.GroupNorm(k, 4 * w), nn.SiLU(),                                        # 4x4
-                up(4 * w, 4 * w), nn.GroupNorm(k, 4 * w), nn.SiLU(),                      # 8x8
-                up(4 * w, 2 * w), nn.GroupNorm(k, 2 * w), nn.SiLU(),                      # 16x16
-                nn.Conv2d(2 * w, 48 * k, 3, 1, 1, groups=k), nn.PixelShuffle(4), nn.Tanh(),
+                Up(4 * w, 4 * w, k), nn.GroupNorm(k, 4 * w), nn.SiLU(),                   # 8x8
+                Up(4 * w, 2 * w, k), nn.GroupNorm(k, 2 * w), nn.SiLU(),                   # 16x16
+                Up(2 * w, w, k), nn.SiLU(),                                               # 32x32
+                Up(w, 3 * k, k), nn.Tanh(),                                               # 64x64
             )  # fmt: skip
 
     def forward(self, z: Tensor) -> Tensor:
@@ -238,7 +259,8 @@ class Encoder(nn.Module):
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
         self.layers = nn.Sequential(
-            nn.Conv2d(48, 2 * width, 2), nn.LeakyReLU(0.1),                               # 15x15
+            nn.Conv2d(3, width, 4, 2), nn.LeakyReLU(0.1),                                 # 31x31
+            nn.Conv2d(width, 2 * width, 3, 2), nn.LeakyReLU(0.1),                         # 15x15
             nn.Conv2d(2 * width, 4 * width, 3, 2), nn.LeakyReLU(0.1),                     # 7x7
             nn.Conv2d(4 * width, 8 * width, 3, 2), nn.LeakyReLU(0.1),                     # 3x3
             nn.Flatten(), nn.Linear(72 * width, 8 * width), nn.LeakyReLU(0.1),
@@ -246,8 +268,7 @@ class Encoder(nn.Module):
         )  # fmt: skip
 
     def forward(self, x: Tensor) -> Tensor:
-        # Folding 4x4 pixels into channels spares the convolutions at 64x64 and 32x32.
-        return self.layers(F.pixel_unshuffle(x, 4).contiguous(memory_format=torch.channels_last))
+        return self.layers(x.contiguous(memory_format=torch.channels_last))
 
 
 def paper_discriminator(width: int, batch_norm: bool) -> nn.Module:
@@ -286,7 +307,7 @@ def compressor() -> nn.Sequential:
         nn.Conv2d(3, 64, 8, 8),
         nn.SiLU(),
         nn.Conv2d(64, 512, 2, 2),
-        nn.Flatten(),  # 8x8, 4x4
+        nn.Flatten(),
     )
     decoder = nn.Sequential(
         nn.Unflatten(1, (512, 4, 4)), nn.Conv2d(512, 256, 1), nn.PixelShuffle(2), nn.SiLU(),
@@ -337,6 +358,12 @@ def jsd_d_loss(real: Tensor, fake: Tensor, weights: Tensor) -> Tensor:
 def jsd_g_loss(fake: Tensor) -> Tensor:
     """Eq. 3, and the first term of Eq. 10: log(1 - D(G(z)))."""
     return F.logsigmoid(-fake).mean()
+
+
+def logistic_g_loss(fake: Tensor) -> Tensor:
+    """-log D(G(z)), with D's loss unchanged (Goodfellow et al. 2014). Eq. 3 goes flat once D is
+    sure, so a generator that falls behind the others never recovers."""
+    return -F.logsigmoid(fake).mean()
 
 
 def subspace_loss(logits: Tensor) -> Tensor:
@@ -433,9 +460,10 @@ def train_step(model: MSSGAN, optimizers: list[Any], x: Tensor, args: Args, step
     # Update each generator: fool D, and stay in your subspace (Eq. 10 or 13).
     if args.fakes == "fresh":
         fake = G(torch.randn(rows, k, args.noise, device=x.device))
-    g_loss = (jsd_g_loss if args.loss == "jsd" else wasserstein_g_loss)(D(fake))
+    adversarial = {"jsd": jsd_g_loss, "logistic": logistic_g_loss}
+    g_loss = adversarial.get(args.loss, wasserstein_g_loss)(D(fake))
     guidance = subspace_loss if args.guide == "classifier" else orthogonal_loss
-    guide_loss = guidance(model.guide(fake).view(rows, k, -1))
+    guide_loss = guidance(model.guide(fake).view(rows, k, -1) / args.temperature)
     descend(g_optimizer, g_loss + args.beta * guide_loss)
 
     if step < args.tied * args.steps:
@@ -453,7 +481,7 @@ def pool_weights(layers: nn.Module, k: int) -> None:
         each.copy_(each.mean(dim=0))
 
 
-def offline_step(x: Tensor, args: Args, run: Run, keep: Callable[[], None]) -> MSSGAN:
+def offline_step(x: Tensor, args: Args, run: Run, keep: Callable[[], object] = object) -> MSSGAN:
     """Section 3.3: compress, split the codes into subspaces, train the guide and freeze it.
 
     `keep` saves the run after each phase, so a resumed run does not redo it.
@@ -1027,7 +1055,7 @@ def report(result: dict[str, Any]) -> None:
         for name, value in result["model"].items():
             if isinstance(value, int | float):  # lists are left to metrics.json
                 print(f"{name:16}{value:10.4g}{result['real'][name]:10.4g}")
-    for i, row in enumerate(result["generators"]):
+    for i, row in enumerate(result.get("generators", [])):
         line = "{share:.1%} of the samples, {inside:.1%} inside its subspace".format(**row)
         print(f"Generator {i}: {line}{row['fault'] and '. WARNING: it ' + row['fault']}")
 

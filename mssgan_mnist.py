@@ -905,7 +905,7 @@ def report(result: dict[str, Any]) -> None:
         for name, value in result["model"].items():
             if isinstance(value, int | float):  # lists are left to metrics.json
                 print(f"{name:16}{value:10.4g}{result['real'][name]:10.4g}")
-    for i, row in enumerate(result["generators"]):
+    for i, row in enumerate(result.get("generators", [])):
         line = "{share:.1%} of the samples, {inside:.1%} inside its subspace".format(**row)
         print(f"Generator {i}: {line}{row['fault'] and '. WARNING: it ' + row['fault']}")
 

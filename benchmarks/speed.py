@@ -20,6 +20,7 @@ import torch
 
 import kmeans
 import metrics
+import mssgan_celeba
 import mssgan_gaussians
 import mssgan_mnist
 
@@ -89,25 +90,26 @@ def time_frechet() -> None:
         print(f"| {count:,} x 2048 a side | {cells} |", flush=True)
 
 
-def hundred_steps(script: ModuleType, k: int) -> Callable[[int], None]:
+def some_steps(script: ModuleType, k: int) -> Callable[[int], None]:
     args = script.Args(**script.new_run(script.parse_flags(["--generators", str(k)]))["settings"])
-    x = script.load_data(getattr(script, "BUNDLED", None), "cpu").x
+    x = script.load_data(getattr(script, "BUNDLED", None), "cpu").x[:2000]
     model = script.offline_step(x, args, {})
     optimizers = script.make_optimizers(model, args)
     script.set_rates(optimizers, args, left=1)
 
     def run(_: int) -> None:
-        for step in range(100):
+        for step in range(40):
             script.train_step(model, optimizers, x, args, step)
 
     return run
 
 
 def time_steps() -> None:
-    for script, counts in [(mssgan_mnist, (1, 2, 8)), (mssgan_gaussians, (1, 16))]:
-        seconds, _ = race([hundred_steps(script, k) for k in counts], rounds=5)
+    cases = [(mssgan_mnist, (1, 2, 8)), (mssgan_gaussians, (1, 16)), (mssgan_celeba, (1, 5))]
+    for script, counts in cases:
+        seconds, _ = race([some_steps(script, k) for k in counts], rounds=5)
         for k, time_k in zip(counts, seconds, strict=True):
-            print(f"| {script.NAME} | {k} | {10 * time_k:.1f} ms | {time_k / seconds[0]:.2f}x |")
+            print(f"| {script.NAME} | {k} | {25 * time_k:.1f} ms | {time_k / seconds[0]:.2f}x |")
 
 
 if __name__ == "__main__":

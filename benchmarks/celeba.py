@@ -1,0 +1,82 @@
+"""The tables and figures of docs/celeba.md, on the faces in data/celeba.
+
+python -m benchmarks.celeba [default] [attributes] [table2] [ablations]
+"""
+
+import shutil
+import sys
+
+import torch
+
+import mssgan_celeba as celeba
+from benchmarks.runner import FIGURES, Job, finish, print_row, timed
+
+DEFAULT = Job(celeba.NAME, "", seed=0)
+TABLE_2 = {  # the steps give each row about the same time on the CPU of docs/speed.md
+    "MSSGAN": "--steps 1500",
+    "One generator": "--generators 1 --steps 1600",
+    "MGO-GAN": "--guide orthogonal --steps 1400",
+    "BEGANv3": "--loss beganv3 --generators 1 --steps 1000",
+    "WGAN-GP": "--loss wgan-gp --generators 1 --steps 1000",
+    "DCGAN": "--preset paper --generators 1 --loss logistic --width 16 --batch-size 30 "
+    "--autoencoder-steps 150 --guide-steps 1 --steps 1400",
+}
+ABLATIONS = ["--tied 0", "--loss jsd", "--temperature 1"]
+
+
+def short(flags: str) -> Job:
+    return Job(celeba.NAME, f"{flags} --fid-samples 300", seed=0)
+
+
+def print_scores(name: str, job: Job, side: str = "model") -> None:
+    summary = job.summary()
+    scores, rows = summary["scores"][side], summary["scores"]["generators"]
+    forms = {"fid": ".1f", "kid": ".3f", "precision": ".2f", "recall": ".2f"}
+    cells = [f"{scores[key]:{form}}" for key, form in forms.items()]
+    if side == "model":
+        cells += [
+            f"{min(r['inside'] for r in rows):.1%}",
+            f"{summary['seconds']['training']:.0f} s",
+        ]
+    print_row(name, *cells)
+
+
+def default() -> None:
+    print("{seconds:.0f} s, {memory:.2f} GB".format(**timed(DEFAULT)))
+    print_scores("MSSGAN", DEFAULT)
+    print_scores("Real", DEFAULT, "real")
+    shutil.copy(DEFAULT.out / "figure6_samples.png", FIGURES / "faces.png")
+
+
+def attributes() -> None:
+    study = shutil.copytree(DEFAULT.out, DEFAULT.out.with_name("attributes"), dirs_exist_ok=True)
+    celeba.main(["--evaluate", "--attributes", "--fid-samples", "0", "--out", str(study)])
+    shutil.copy(study / "attributes.png", FIGURES / "attributes.png")
+
+
+def table2() -> None:
+    jobs = {name: short(flags) for name, flags in TABLE_2.items()}
+    finish(jobs.values())
+    figure = celeba.Figure((11, 9), layout="constrained")
+    for ax, (name, job) in zip(figure.subplots(3, 2).flat, jobs.items(), strict=True):
+        print_scores(name, job)
+        model = job.load()[1]
+        owners = torch.arange(model.k).repeat_interleave(50 // model.k)
+        images = celeba.generate(model, owners, torch.Generator().manual_seed(0))
+        celeba.show_rows(ax, images, model.k, "generator")
+        ax.set_title(name)
+    print_scores("Real", job, "real")
+    figure.savefig(FIGURES / "table2_samples.jpg", pil_kwargs={"quality": 90})
+
+
+def ablations() -> None:
+    jobs = {f"`{flags}`": short(f"{flags} {TABLE_2['MSSGAN']}") for flags in ABLATIONS}
+    finish(jobs.values())
+    for name, job in jobs.items():
+        print_scores(name, job)
+
+
+if __name__ == "__main__":
+    parts = {"default": default, "attributes": attributes, "table2": table2, "ablations": ablations}
+    for part in sys.argv[1:] or parts:
+        parts[part]()
