@@ -175,9 +175,8 @@ def read_cub(files: list[Path], boxes_file: Path) -> tuple[list[Example], list[E
     named = {f"{file.parent.name}/{file.name}".lower(): file for file in files}
     boxes = {line.split()[0]: line.split()[1:] for line in read_lines(boxes_file)}
     splits: tuple[list[Example], list[Example]] = ([], [])
-    for line in read_lines(
-        need(named, f"{boxes_file.parent.name}/images.txt".lower(), "images.txt")
-    ):
+    listing = need(named, f"{boxes_file.parent.name}/images.txt".lower(), "images.txt")
+    for line in read_lines(listing):
         number, name = line.lower().replace("\\", "/").split(maxsplit=1)
         if len(box := boxes.get(number, [])) != 4:
             raise ValueError(f"{boxes_file} has no line `{number} x y width height`")
@@ -188,11 +187,16 @@ def read_cub(files: list[Path], boxes_file: Path) -> tuple[list[Example], list[E
     return splits
 
 
+def coco_files(year: str) -> list[str]:
+    return [f"captions_train{year}.json", f"captions_val{year}.json"]
+
+
 def read_coco(files: list[Path], year: str) -> list[list[Example]]:
     named, splits = {file.name.lower(): file for file in files}, []
-    for name in (f"captions_train{year}.json", f"captions_val{year}.json"):
+    for name in coco_files(year):
         try:
-            content, captions = json.loads(need(named, name, "it").read_bytes()), defaultdict(list)
+            content = json.loads(need(named, name, "it").read_bytes())
+            captions: dict[int, list[str]] = defaultdict(list)
             for row in content["annotations"]:
                 captions[row["image_id"]] += [row["caption"]] * bool(split_words(row["caption"]))
             images = {row["id"]: row["file_name"].lower() for row in content["images"]}
@@ -220,23 +224,19 @@ def load_data(path: Path | None, device: str) -> Data:
     if path:
         files = metrics.find_files(path := path.resolve(), metrics.SUFFIXES | {".txt", ".json"})
         boxes = [file for file in files if file.name.lower() == "bounding_boxes.txt"]
-        years = re.findall(
-            r"/captions_\w+(2014|2017)\.json", " /".join(["", *(f.name.lower() for f in files)])
-        )
-        if len(boxes) + len(set(years)) > 1:
+        names = {file.name.lower() for file in files}
+        years = [year for year in ("2014", "2017") if names.intersection(coco_files(year))]
+        if len(boxes) + len(years) > 1:
             raise ValueError("it holds more than one data set, or COCO of two years")
-        kind = "cub" if boxes else "coco" if years else "folder"
-        train, test = (
-            read_cub(files, boxes[0])
-            if boxes
-            else read_coco(files, years[0])
-            if years
-            else read_folder(files)
-        )
+        if boxes:
+            kind, (train, test) = "cub", read_cub(files, boxes[0])
+        elif years:
+            kind, (train, test) = "coco", read_coco(files, years[0])
+        else:
+            kind, (train, test) = "folder", read_folder(files)
     if len(train) < 2 or len(test) < 2:
-        raise ValueError(
-            f"need 2 training and 2 test images (20 in a plain folder), found {len(train)} and {len(test)}"
-        )
+        found = f"found {len(train)} and {len(test)}"
+        raise ValueError(f"need 2 training and 2 test images (20 in a plain folder), {found}")
     checksum = 0
     for image, captions, label, box in train + test:
         if not captions:
@@ -255,15 +255,13 @@ def read_square(example: Example, size: int, jitter: list[float] | None = None) 
     if example.box:  # the bird, with a margin
         x, y, w, h = map(int, example.box)
         x, y, r = x + w // 2, y + h // 2, int(0.75 * max(w, h))
-        image = image.crop(
-            (max(x - r, 0), max(y - r, 0), min(x + r, image.width), min(y + r, image.height))
-        )
+        right, bottom = min(x + r, image.width), min(y + r, image.height)
+        image = image.crop((max(x - r, 0), max(y - r, 0), right, bottom))
     across, down, mirror = jitter or (0.5, 0.5, 0)
     side = min(image.size) * 64 / 76
     left, top = across * (image.width - side), down * (image.height - side)
-    image = image.resize(
-        (size, size), Image.Resampling.BILINEAR, (left, top, left + side, top + side)
-    )
+    square = (left, top, left + side, top + side)
+    image = image.resize((size, size), Image.Resampling.BILINEAR, square)
     return pil_to_tensor(image).flip(2) if mirror > 0.5 else pil_to_tensor(image)
 
 
@@ -272,6 +270,8 @@ def tokenize(captions: list[str], vocabulary: dict[str, int], most: int) -> Tens
     tokens = torch.zeros(len(captions), most, dtype=torch.long)
     for row, caption in zip(tokens, captions, strict=True):
         known = torch.tensor([vocabulary[w] for w in split_words(caption) if w in vocabulary])
+        if len(known) == 0:  # only with --published
+            fail(f"the vocabulary has no word of the caption {caption!r}; reword it")
         row[: len(known)] = known[torch.randperm(len(known))[:most].sort().values]
     return tokens
 
@@ -288,13 +288,9 @@ def draw_batch(examples: list[Example], model: "DMGAN", count: int, size: int, w
     crops = list(zip(chosen, [size] * count, torch.rand(count, 3).tolist(), strict=True))
     with explained("the data changed during the run", "Restore it, then use --resume"):
         images = torch.stack([*metrics.in_parallel(lambda crop: read_square(*crop), crops)])
-    parts = (
-        images,
-        tokenize(captions, model.vocabulary, words),
-        torch.tensor([e.label for e in chosen]),
-    )
-    images, tokens, labels = (part.to(model.device) for part in parts)
-    return Batch(pixels(images).contiguous(memory_format=torch.channels_last), tokens, labels)
+    images = pixels(images.to(model.device, memory_format=torch.channels_last))
+    tokens = tokenize(captions, model.vocabulary, words).to(model.device)
+    return Batch(images, tokens, torch.tensor([e.label for e in chosen], device=model.device))
 
 
 # ---- Networks ------------------------------------------------------------------------------------
@@ -336,19 +332,14 @@ class ImageEncoder(nn.Module):
         self.size, self.inception = 299 if inception else size, inception
         if inception:  # frozen; its regions are the 17x17 cells of Mixed_6e
             layers = list(metrics.inception_layers(None).children())
-            self.early, self.late, widths = (
-                nn.Sequential(*layers[:15]),
-                nn.Sequential(*layers[15:18]),
-                [768, 2048],
-            )
+            self.early, self.late = nn.Sequential(*layers[:15]), nn.Sequential(*layers[15:18])
+            widths = [768, 2048]
         else:  # trained with the text encoder; its regions are 4x4
             layers, widths = [], [3, *(min(16 * 2**i, 128) for i in range(size.bit_length() - 3))]
             for a, b in pairwise(widths):
                 layers += [nn.Conv2d(a, b, 3, 2, 1, bias=False), nn.BatchNorm2d(b), nn.ReLU()]
-            self.early, self.late = (
-                nn.Sequential(*layers),
-                nn.Sequential(nn.Conv2d(b, 128, 3), nn.ReLU()),
-            )
+            self.early = nn.Sequential(*layers)
+            self.late = nn.Sequential(nn.Conv2d(b, 128, 3), nn.ReLU())
             widths = [b, 128]
         self.regions, self.code = nn.Linear(widths[0], text, bias=False), nn.Linear(widths[1], text)
         for layer in (self.regions, self.code):
@@ -419,9 +410,8 @@ class Memory(nn.Module):
         # Memory writing: a slot per word, which blends the word with the image so far.
         image = cells.detach().mean(dim=1, keepdim=True)
         gate = (self.word_gate(text.words) + self.image_gate(image)).sigmoid()  # (B, T, 1)
-        memory = (
-            gate * self.from_words(text.words).relu() + (1 - gate) * self.from_image(image).relu()
-        )
+        word, image = self.from_words(text.words).relu(), self.from_image(image).relu()
+        memory = gate * word + (1 - gate) * image
         # Key addressing. The release hands most pixels another caption's mask; we do not.
         scores = self.key(memory).relu() @ cells.mT  # (B, T, P)
         attention = scores.masked_fill(~text.mask[..., None], -math.inf).softmax(dim=1)
@@ -471,9 +461,8 @@ class Generator(nn.Module):
         # Conditioning augmentation: c is drawn from a Gaussian around the sentence.
         mean, log_variance = self.condition(text.sentence).chunk(2, dim=1)
         c = mean + epsilon * (log_variance / 2).exp()
-        x = self.body(
-            self.stem(torch.cat([c, z], dim=1)).contiguous(memory_format=torch.channels_last)
-        )
+        x = self.stem(torch.cat([c, z], dim=1))
+        x = self.body(x.contiguous(memory_format=torch.channels_last))
         drawing = Drawing([self.to_image(x).tanh()], [], mean, log_variance)
         for stage in self.stages:
             x, attention = stage.memory(x, text)
@@ -547,7 +536,8 @@ def mode_seeking_loss(images: Tensor, z: Tensor) -> Tensor:
     Eq. 1 adds the ratio itself, which would reward collapse. Like Mao et al. (2019), we add its
     reciprocal, with mean absolute differences over the whole batch.
     """
-    ratio = F.l1_loss(*images.chunk(2)) / F.l1_loss(*z.chunk(2))
+    (image_1, image_2), (z_1, z_2) = images.chunk(2), z.chunk(2)
+    ratio = F.l1_loss(image_1, image_2) / F.l1_loss(z_1, z_2)
     return 1 / (ratio + 1e-5)
 
 
@@ -622,12 +612,11 @@ def train_step(model: DMGAN, optimizers: list[Any], batch: Batch, args: Args, st
         g_loss = g_loss + generator_loss(*D(fake, twice.sentence))
     # Each half is matched alone, so that no caption is its own mismatch.
     halves = zip(*(part.chunk(2) for part in model.image_encoder(fakes[-1])), strict=True)
-    damsm = sum(damsm_loss(regions, codes, text, batch.labels) for regions, codes in halves) / 2
+    first, second = (damsm_loss(regions, codes, text, batch.labels) for regions, codes in halves)
+    damsm = (first + second) / 2
     kl, seeking = kl_loss(mean, log_variance), mode_seeking_loss(fakes[-1], z)
-    descend(
-        g_optimizer,
-        g_loss + args.lambda_kl * kl + args.lambda_damsm * damsm + args.lambda_ms * seeking,
-    )
+    loss = g_loss + args.lambda_kl * kl + args.lambda_damsm * damsm + args.lambda_ms * seeking
+    descend(g_optimizer, loss)
 
     update_average(model.average, model.generator, rate=1 / min(1 + step / 8, args.average))
     return torch.stack([d_loss, g_loss, kl, damsm, seeking]).detach()
@@ -639,7 +628,8 @@ def pretrain_step(model: DMGAN, optimizer: Any, batch: Batch, epoch: int) -> Ten
     model.text_encoder.train()
     model.image_encoder.train(not model.image_encoder.inception)  # frozen statistics stay frozen
     text = parallel(model.text_encoder)(batch.tokens)
-    loss = damsm_loss(*parallel(model.image_encoder)(batch.images), text, batch.labels)
+    regions, codes = parallel(model.image_encoder)(batch.images)
+    loss = damsm_loss(regions, codes, text, batch.labels)
     optimizer.zero_grad()
     loss.backward()
     nn.utils.clip_grad_norm_(model.text_encoder.parameters(), 0.25)
@@ -658,9 +648,8 @@ def train_both(model: DMGAN, data: Data, args: Args, run: Run, flags: Args) -> N
         return pretrain_step(model, optimizers[2], batch, step * 48 * ranks // len(data.train))
 
     def update(optimizers: list[Any], step: int) -> Tensor:
-        return train_step(
-            model, optimizers, draw(args.batch_size, model.size, args.words), args, step
-        )
+        batch = draw(args.batch_size, model.size, args.words)
+        return train_step(model, optimizers, batch, args, step)
 
     if "pretraining" in run:
         print(f"Pre-training the encoders in {flags.out}", flush=True)
@@ -679,23 +668,22 @@ def new_model(data: Data, args: Args, run: Run, flags: Args) -> DMGAN:
     if args.batch_size * args.width * (args.blocks + 2) * int(args.size) ** 2 > 2**30:
         fail("a step would need over 50 GB; lower --batch-size, --width or --size")
     everything = data.train + data.test
+    captions = [caption for example in everything for caption in example.captions]
     with explained(f"cannot use {flags.data} as --data", "Every image is read before training"):
         sizes = metrics.in_parallel(lambda example: read_square(example, 16).shape, everything)
         list(metrics.counted(sizes, len(everything), "Checking images"))
     if flags.published:
         model = load_published(flags.published, args, run, ["text_encoder", "image_encoder"])
+        tokenize(captions, model.vocabulary, 1)  # refuse now a caption with no known word
     else:
-        words = {
-            word for e in everything for caption in e.captions for word in split_words(caption)
-        }
+        words = {word for caption in captions for word in split_words(caption)}
         run |= {"vocabulary": sorted(words), "pretraining": True}
         model = DMGAN(args, run["vocabulary"])
         if model.image_encoder.inception:
             with explained("cannot start the image encoder", "Or use --image-encoder small"):
                 net = metrics.inception_layers(metrics.download(metrics.NETWORKS["torchvision"]))
-            load_in_order(
-                nn.Sequential(model.image_encoder.early, model.image_encoder.late), net.state_dict()
-            )
+            encoder = model.image_encoder
+            load_in_order(nn.Sequential(encoder.early, encoder.late), net.state_dict())
     for weight in [*model.generator.parameters(), *model.discriminators.parameters()]:
         if weight.ndim > 1:
             nn.init.orthogonal_(weight)
@@ -717,9 +705,8 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
 def update_average(average: nn.Module, live: nn.Module, rate: float) -> None:
     """A GAN circles its goal rather than reaching it, so its mean weights beat its last ones.
     BatchNorm's statistics are averaged too: the last ones belong to the last weights."""
-    for mean, value in zip(
-        *([*net.parameters(), *net.buffers()] for net in (average, live)), strict=True
-    ):
+    means, values = ([*net.parameters(), *net.buffers()] for net in (average, live))
+    for mean, value in zip(means, values, strict=True):
         if mean.is_floating_point():
             mean.lerp_(value, rate)
 
@@ -728,12 +715,8 @@ def make_optimizers(model: Any, args: Args) -> list[Any]:
     """For G, for the three discriminators, and for pre-training the encoders."""
     adam = partial(torch.optim.Adam, betas=(args.adam_beta1, args.adam_beta2), fused=True)
     encoders = [*model.text_encoder.parameters(), *model.image_encoder.parameters()]
-    pretraining = adam([weight for weight in encoders if weight.requires_grad], betas=(0.5, 0.999))
-    return [
-        adam(model.generator.parameters()),
-        adam(model.discriminators.parameters()),
-        pretraining,
-    ]
+    damsm = adam([weight for weight in encoders if weight.requires_grad], betas=(0.5, 0.999))
+    return [adam(model.generator.parameters()), adam(model.discriminators.parameters()), damsm]
 
 
 def set_rates(optimizers: list[Any], args: Args, left: float) -> None:
@@ -768,7 +751,9 @@ def train(
             if RANK == 0 and (step in previews or step == steps):
                 preview(model, run, flags.out)
             progress.update()
-            from_rank_0(stopping := torch.tensor(len(stop)))  # all ranks stop at the same step
+            stopping = torch.tensor(len(stop))
+            if dist.is_initialized():  # if one rank is told to stop, all do, at the same step
+                dist.all_reduce(stopping)
             every = flags.checkpoint_every
             due = step % every == 0 if every else time.monotonic() - saved > 30
             if stopping or due or step == steps:
@@ -817,13 +802,10 @@ def to_bytes(images: Tensor) -> Tensor:
 def r_precision(model: DMGAN, images: Iterable[Tensor], tokens: Tensor, labels: Tensor) -> float:
     """How often an image's own caption is nearer to it than 99 captions of other classes. The
     judges are the encoders of the DAMSM loss, so samples can score above real images."""
-    sentences = torch.cat(
-        [model.text_encoder(part.to(model.device)).sentence for part in tokens.split(256)]
-    )
-    sentences, images, hits = F.normalize(sentences).cpu(), iter(images), 0
-    for rows in metrics.counted(
-        parts := torch.arange(len(tokens)).split(20), len(parts), "R-precision"
-    ):
+    texts = map(model.text_encoder, tokens.to(model.device).split(256))
+    sentences = F.normalize(torch.cat([text.sentence for text in texts])).cpu()
+    parts, images, hits = torch.arange(len(tokens)).split(20), iter(images), 0
+    for rows in metrics.counted(parts, len(parts), "R-precision"):
         x = pixels(torch.stack([next(images) for _ in rows]).to(model.device))
         cosines = model.image_encoder(x)[1].cpu() @ sentences.T
         rivals = torch.multinomial((labels[rows, None] != labels) + 1e-12, 99, replacement=True)
@@ -889,10 +871,8 @@ def evaluate(model: DMGAN, data: Data, args: Args, flags: Args, seed: int) -> di
     count, size = min(2000, 10 * len(data.test)), model.size
     chosen, captions = pick(data.test, count)
     tokens = tokenize(captions, model.vocabulary, args.test_words)
-    labels, draw = (
-        torch.tensor([e.label for e in chosen]),
-        partial(generate, model, words=args.test_words),
-    )
+    labels = torch.tensor([example.label for example in chosen])
+    draw = partial(generate, model, words=args.test_words)
     twice = [caption for caption in captions[: count // 4] for _ in range(2)]
     alike = sorted((data.test[i] for i in shuffled(len(data.test))[:1000]), key=lambda e: e.label)
     fake = {
@@ -904,9 +884,7 @@ def evaluate(model: DMGAN, data: Data, args: Args, flags: Args, seed: int) -> di
         "diversity": diversity(read_square(example, size) for example in alike),
     }
     method = f"R-precision: {count:,} test captions, by the run's own encoders. Diversity: "
-    method += (
-        f"{count // 4:,} pairs with one caption; real pairs share a class, if there are any.\n"
-    )
+    method += f"{count // 4:,} pairs with one caption; real pairs share a class, if any do.\n"
     if data.about["kind"] == "shapes":
         fake |= shape_scores(torch.stack([*draw(captions)]), labels)
         real |= shape_scores(torch.stack([read_square(e, size) for e in chosen]), labels)
@@ -965,7 +943,8 @@ def plot_stages(model: DMGAN, caption: str, run: Run, out: Path) -> None:
             ax.set_title(f"{images.shape[3]} px")
         ax.figure.suptitle(textwrap.shorten(caption, 100), parse_math=False)
     maps = [F.interpolate(attention, model.size)[0].cpu() for attention in drawing.attention]
-    most = sum(maps).mean(dim=(1, 2)).topk(min(8, len(words))).indices.sort().values.tolist()
+    read = (maps[0] + maps[1]).mean(dim=(1, 2))
+    most = sorted(read.topk(min(8, len(words))).indices.tolist())
     with figure(out / "attention.png", run, (9, 3.2)) as ax:
         sheet = make_grid(torch.cat([m[most, None] for m in maps]), len(most), 1, pad_value=1)[0]
         ax.figure.colorbar(ax.imshow(sheet.numpy(), "cividis", vmin=0), label="attention")
@@ -1004,9 +983,8 @@ def save_samples(model: DMGAN, run: Run, flags: Args) -> None:
     samples = torch.stack([*metrics.counted(images, flags.sample, "Drawing")]).cpu()
     flags.out.mkdir(parents=True, exist_ok=True)
     write(flags.out / "samples.npz", partial(np.savez, samples=samples, captions=captions))
-    with figure(
-        flags.out / "samples.png", run, (7, 1 + 0.82 * math.ceil(len(samples[:64]) / 8))
-    ) as ax:
+    rows = math.ceil(len(samples[:64]) / 8)
+    with figure(flags.out / "samples.png", run, (7, 1 + 0.82 * rows)) as ax:
         show_rows(ax, samples[:64], 8, [])
         ax.set_title(textwrap.shorten(flags.prompt or "Test captions", 70), parse_math=False)
     plot_stages(model, captions[0], run, flags.out)
@@ -1159,9 +1137,7 @@ def published_file(folder: Path, part: str) -> Path:
 
 def load_published(folder: Path, args: Args, run: Run, parts: list[str]) -> DMGAN:
     """AttnGAN's encoders and DM-GAN's generator. Word numbers must come from captions.pickle."""
-    with explained(
-        f"cannot use {folder} as --published", "It takes the files of one data set, as released"
-    ):
+    with explained(f"cannot use {folder} as --published", "It takes one data set's files"):
         with published_file(folder, "captions").open("rb") as file:
             words = PlainUnpickler(file, encoding="latin1").load()[2]
         run["vocabulary"] = [str(words[i]) for i in range(1, len(words))]
@@ -1208,7 +1184,7 @@ def add_own_flags(add: Callable[..., Any]) -> None:
     count = partial(parse_value, (0, 100_000))
     add("--fid-samples", type=count, metavar="N", help="(default: 500; shapes: 0; paper: 30000)")
     add("--prompt", metavar="TEXT", help="what --sample draws (default: test captions)")
-    add("--published", type=Path, metavar="DIR", help="captions.pickle and the released .pth files: "
+    add("--published", type=Path, metavar="DIR", help="captions.pickle and the .pth files: "
         "train from their encoders, or --sample or --evaluate their generator")  # fmt: skip
 
 
@@ -1231,12 +1207,7 @@ def parse_flags(argv: list[str] | None) -> Args:
     add("--data", type=Path, metavar="PATH", help=DATA_HELP)
     add("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
     add("--checkpoint-every", type=count, metavar="STEPS", help="(default: every 30 seconds)")
-    add(
-        "--network",
-        choices=metrics.NETWORKS,
-        default="torchvision",
-        help="FID's (default: torchvision)",
-    )
+    add("--network", choices=metrics.NETWORKS, default="torchvision", help="(default: torchvision)")
     add_own_flags(add)
     add = parser.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="go on with the run in --out")
@@ -1288,12 +1259,8 @@ def execute(flags: Args) -> None:
         return save_samples(model, run, flags)
 
     if not saved:
-        model, run["captions"] = model or new_model(data, args, run, flags), pick(data.test, 100)[1]
-        for caption in (
-            caption for example in data.train + data.test for caption in example.captions
-        ):
-            if flags.published and model.vocabulary.keys().isdisjoint(split_words(caption)):
-                fail(f"the published vocabulary has no word of the caption {caption!r}; reword it")
+        model = model or new_model(data, args, run, flags)
+        run["captions"] = pick(data.test, 100)[1]
     if not flags.evaluate:
         train_both(model, data, args, run, flags)
     if RANK == 0:

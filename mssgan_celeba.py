@@ -12,7 +12,7 @@ except that K-means sees an autoencoder's codes rather than pixels.
 The baselines of Table 2:
 
     MGO-GAN   --guide orthogonal                 WGAN-GP   --loss wgan-gp --generators 1
-    BEGANv3   --loss beganv3 --generators 1      DCGAN     --preset paper --generators 1
+    BEGANv3   --loss beganv3 --generators 1      DCGAN     --networks paper --generators 1
 
 Shapes: N images, K generators, R rows per generator, B = R K rows per batch, Z noise.
 """
@@ -69,12 +69,7 @@ SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     "noise": (64, 100, (1, 1024), "size of z*"),
     "steps": (8000, None, (1, 10**8), "generator updates"),
     "epochs": (None, 35, (1, 10**4), "or this many passes over the data"),
-    "batch_size": (
-        30,
-        128,
-        (1, 1024),
-        "reals per step and rank; the generators share as many fakes",
-    ),
+    "batch_size": (30, 128, (1, 1024), "reals per step and rank; the Gs share as many fakes"),
     "lr": (3e-3, 2e-4, (0.0, 1e3), "the generators' learning rate*"),
     "lr_d": (2e-3, 2e-4, (0.0, 1e3), "the discriminator's learning rate*"),
     "adam_beta1": (0.0, 0.5, (0.0, 0.9999), "Adam's momentum"),
@@ -127,9 +122,8 @@ def pixels(images: Tensor) -> Tensor:
 
 def read_square(file: Path) -> np.ndarray:
     """The largest central square, at 64x64: (3, 64, 64) uint8."""
-    return np.asarray(ImageOps.fit(metrics.read_image(file, least=128), (64, 64))).transpose(
-        2, 0, 1
-    )
+    square = ImageOps.fit(metrics.read_image(file, least=128), (64, 64))
+    return np.asarray(square).transpose(2, 0, 1)
 
 
 def load_data(path: Path | None, device: str) -> Data:
@@ -138,16 +132,11 @@ def load_data(path: Path | None, device: str) -> Data:
     if not 20 <= len(files) <= MAX_IMAGES:
         raise ValueError(f"need 20 to {MAX_IMAGES:,} images, found {len(files):,}")
     x = np.empty((len(files), 3, 64, 64), np.uint8)
-    for i, image in enumerate(
-        metrics.counted(metrics.in_parallel(read_square, files), len(x), "Reading")
-    ):
+    images = metrics.in_parallel(read_square, files)
+    for i, image in enumerate(metrics.counted(images, len(x), "Reading")):
         x[i] = image
-    about = {
-        "name": path.name,
-        "path": str(path),
-        "samples": len(x),
-        "checksum": zlib.crc32(x.data),
-    }
+    checksum = zlib.crc32(x.data)
+    about = {"name": path.name, "path": str(path), "samples": len(x), "checksum": checksum}
     return Data(torch.from_numpy(x).to(device), [file.stem.lower() for file in files], about)
 
 
@@ -198,7 +187,7 @@ class GroupedLinear(nn.Module):
 
 
 class Up(nn.Module):
-    """Nearest x2, then a grouped 3x3 convolution, which draws no checkerboard as DCGAN's layer does.
+    """Nearest x2, then a grouped 3x3 convolution. Unlike DCGAN's layer, it draws no checkerboard.
 
     After doubling, a 3x3 window covers only 2x2 distinct pixels. Adding up the weights that meet
     the same pixel gives a 4x4 transposed convolution with the same output for 4/9 of the work.
@@ -581,7 +570,7 @@ def update_average(average: nn.Module, live: nn.Module, rate: float) -> None:
         kept.copy_(statistic)
 
 
-def make_optimizers(model: MSSGAN, args: Args) -> list[Any]:
+def make_optimizers(model: Any, args: Args) -> list[Any]:
     betas = (args.adam_beta1, args.adam_beta2)
     adam = partial(torch.optim.AdamW, betas=betas, weight_decay=args.weight_decay, fused=True)
     return [adam(model.generators.parameters()), adam(model.discriminator.parameters())]
@@ -619,7 +608,9 @@ def train(
             if RANK == 0 and (step in previews or step == steps):
                 preview(model, run, flags.out)
             progress.update()
-            from_rank_0(stopping := torch.tensor(len(stop)))  # all ranks stop at the same step
+            stopping = torch.tensor(len(stop))
+            if dist.is_initialized():  # if one rank is told to stop, all do, at the same step
+                dist.all_reduce(stopping)
             every = flags.checkpoint_every
             due = step % every == 0 if every else time.monotonic() - saved > 30
             if stopping or due or step == steps:
@@ -651,9 +642,8 @@ def from_rank_0(*tensors: Tensor) -> None:
 def generate(model: MSSGAN, owners: Tensor, rng: torch.Generator) -> Tensor:
     """One sample from each generator named in `owners`: (N,) -> (N, 3, 64, 64) uint8."""
     parts = (run_generators(model.average, model, part, rng) for part in owners.split(50))
-    return torch.cat(
-        [*metrics.counted(map(to_bytes, parts), math.ceil(len(owners) / 50), "Drawing")]
-    )
+    images = metrics.counted(map(to_bytes, parts), math.ceil(len(owners) / 50), "Drawing")
+    return torch.cat([*images])
 
 
 def to_bytes(images: Tensor) -> Tensor:
@@ -676,9 +666,8 @@ def sample(model: MSSGAN, count: int, seed: int) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def subspaces_of(x: Tensor, model: MSSGAN) -> Tensor:
-    return torch.cat(
-        [kmeans.nearest(model.encoder(pixels(p)), model.centers) for p in x.split(128)]
-    )
+    codes = (model.encoder(pixels(part)) for part in x.split(128))
+    return torch.cat([kmeans.nearest(part, model.centers) for part in codes])
 
 
 def check_generators(model: MSSGAN, x: Tensor, held: bool, seed: int) -> list[dict[str, Any]]:
@@ -1025,12 +1014,7 @@ def parse_flags(argv: list[str] | None) -> Args:
     add("--data", type=Path, metavar="PATH", help=DATA_HELP)
     add("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
     add("--checkpoint-every", type=count, metavar="STEPS", help="(default: every 30 seconds)")
-    add(
-        "--network",
-        choices=metrics.NETWORKS,
-        default="torchvision",
-        help="FID's (default: torchvision)",
-    )
+    add("--network", choices=metrics.NETWORKS, default="torchvision", help="(default: torchvision)")
     add_own_flags(add)
     add = parser.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="go on with the run in --out")
@@ -1076,17 +1060,15 @@ def execute(flags: Args) -> None:
         with explained("cannot use --attributes", "Get CelebA's file, or leave the flag out"):
             read_attributes(data)
     per_step = args.batch_size * int(os.environ.get("WORLD_SIZE", 1))
-    args.steps = run["steps"] = (
-        run.get("steps") or args.steps or math.ceil(args.epochs * len(data.x) / per_step)
-    )
+    run.setdefault("steps", args.steps or math.ceil(args.epochs * len(data.x) / per_step))
+    args.steps = run["steps"]
     if model is None:
         model = offline_step(data.x, args, run, lambda: save_run(None, [], run, flags.out))
         run["seconds"]["offline"] = time.monotonic() - start
     if not flags.evaluate:
         print(f"Training in {flags.out}", flush=True)
-        train(
-            model, lambda opts, step: train_step(model, opts, data.x, args, step), args, run, flags
-        )
+        update = lambda opts, step: train_step(model, opts, data.x, args, step)  # noqa: E731
+        train(model, update, args, run, flags)
     if RANK == 0:
         finish(model, data, args, run, flags)
 

@@ -2,13 +2,16 @@
 
 import ast
 import errno
+import functools
 import gzip
 import json
 import math
 import os
+import pickle
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,16 +20,21 @@ import numpy as np
 import pytest
 import scipy
 import torch
+import torchvision
 from PIL import Image
 from pytest import approx
 from torch import nn
 
+import dmgan_ms as dmgan
 import kmeans
 import metrics
+import mssgan_celeba as celeba
 import mssgan_gaussians as gaussians
 import mssgan_mnist as mnist
+from benchmarks import plain_dmgan
 
 ROOT = Path(__file__).parent
+SCRIPTS = [gaussians, mnist, celeba, dmgan]
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 DIGITS = dict(np.load(mnist.BUNDLED))
 IMAGES, LABELS = DIGITS["images"][::50], DIGITS["labels"][::50]  # 100 digits, ten of each
@@ -39,6 +47,67 @@ def normal(*shape, seed=0):
 
 def tensor(*values):
     return torch.tensor(values, dtype=torch.float32)
+
+
+def picture(seed, size=(40, 48)):
+    """Smooth random colours."""
+    cells = np.random.default_rng(seed).integers(256, size=(3, 3, 3), dtype=np.uint8)
+    return Image.fromarray(cells).resize(size, Image.Resampling.BILINEAR)
+
+
+def save(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, str):
+        path.write_bytes(content.encode())
+    else:
+        content.save(path)
+    return path
+
+
+def save_pictures(folder, count, shift=0):
+    """Images with a caption file beside each."""
+    for i in range(count):
+        save(folder / f"{i:03}.png", picture(i + shift))
+        color = ["red", "blue", "green"][(i + shift) % 3]
+        save(folder / f"{i:03}.txt", f"a {color} thing for $\\x=$\nthing number {i} is {color}")
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_downloads(tmp_path_factory):
+    """An empty torch cache, and weights at a closed port of this machine."""
+    with pytest.MonkeyPatch.context() as patch, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        fetch, url = torch.hub.download_url_to_file, f"http://127.0.0.1:{closed.getsockname()[1]}"
+        patch.setenv("TORCH_HOME", str(tmp_path_factory.mktemp("torch")))
+        patch.setenv("no_proxy", "*")
+        patch.setattr(torch.hub, "download_url_to_file", lambda _, *a, **k: fetch(url, *a, **k))
+        yield
+
+
+@pytest.fixture(scope="session")
+def inception_weights():
+    torch.manual_seed(0)
+    weights = torchvision.models.Inception3(aux_logits=False, init_weights=False).state_dict()
+    for name, values in weights.items():
+        if values.ndim == 4:
+            nn.init.kaiming_normal_(values)
+        elif ".bn." in name and values.ndim:
+            values += 0.1 * torch.randn_like(values)
+    return weights
+
+
+@pytest.fixture
+def random_inception(inception_weights, monkeypatch):
+    monkeypatch.setattr(metrics, "download", lambda url: inception_weights)
+
+
+@pytest.fixture
+def unscored(monkeypatch):
+    """Runs stop after training, which saves time."""
+    for script in (celeba, dmgan):
+        monkeypatch.setattr(script, "finish", lambda *_: None)
+        monkeypatch.setattr(script, "preview", lambda *_: None)
 
 
 # ---- kmeans.py -----------------------------------------------------------------------------------
@@ -210,6 +279,64 @@ def test_metrics_refuse_bad_input(function, a, b):
         function(a, b)
 
 
+@on_devices
+def test_kernel_distance_by_hand_and_unbiased(device):
+    real, fake = tensor(0, 1)[:, None].to(device), tensor(1, 2)[:, None].to(device)
+    assert metrics.kernel_distance(real, fake) == approx(1 + 27 - 2 * (1 + 1 + 8 + 27) / 4)
+    a, b = normal(6000, 8).to(device), normal(6000, 8, seed=1).to(device)
+    assert abs(metrics.kernel_distance(a, b, block=50)) < 0.02
+    whole, blocks = (metrics.kernel_distance(a[:2000], b[:2000] + 1, n) for n in (2000, 200))
+    assert blocks == approx(whole, rel=0.05) and whole > 1
+
+
+@on_devices
+@pytest.mark.usefixtures("random_inception")
+def test_inception_equals_torchvision_at_any_batch_size(inception_weights, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    plain = torchvision.models.Inception3(aux_logits=False, init_weights=False).eval()
+    plain.load_state_dict(inception_weights)
+    plain.fc = nn.Identity()
+    images = torch.stack([metrics.pil_to_tensor(picture(seed)) for seed in range(3)])
+    expected = plain(nn.functional.interpolate(images / 127.5 - 1, 299, mode="bilinear")).detach()
+    net = metrics.Inception(device=device)
+    for size in (1, 2):
+        torch.testing.assert_close(net.features(images, size).cpu(), expected, atol=1e-3, rtol=1e-3)
+    first = net.remembered(images[:1], device)
+    assert torch.equal(net.remembered([], device), first)  # the images are not needed again
+
+
+@pytest.mark.usefixtures("random_inception")
+def test_the_tensorflow_network_equals_pytorch_fids(inception_weights, monkeypatch):
+    peer = pytest.importorskip("pytorch_fid.inception")
+    weights = inception_weights | {"fc.weight": torch.ones(1008, 2048), "fc.bias": torch.ones(1008)}
+    monkeypatch.setattr(peer, "load_state_dict_from_url", lambda *_, **__: weights)
+    image = metrics.pil_to_tensor(picture(0))[None]
+    expected = peer.InceptionV3().eval()(image / 255)[0].flatten(1)
+    ours = metrics.Inception("tensorflow").features(image)
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.usefixtures("random_inception")
+def test_the_metrics_command_takes_folders_samples_and_statistics(tmp_path, capsys):
+    def fid(*argv):
+        metrics.main([*map(str, argv), "--device", "cpu"])
+        return float(re.findall(r"FID (\S+)", capsys.readouterr().out)[0])
+
+    real, fake, saved = save_pictures(tmp_path / "a", 2), tmp_path / "b.npz", tmp_path / "a.npz"
+    np.savez(fake, samples=np.stack([picture(7), picture(8)]).transpose(0, 3, 1, 2))
+    direct = fid(real, fake, "--save", saved)
+    assert direct > 0 and fid(saved, fake) == approx(direct, rel=1e-4)
+    assert "--network torchvision" in refusal(metrics, saved, fake, "--network", "tensorflow")
+    assert "new file" in refusal(metrics, real, "--save", saved)
+    np.savez(saved, mu=np.zeros(2048), sigma=np.eye(2048))
+    assert "does not name" in refusal(metrics, saved, fake)
+
+
+def test_missing_weights_say_where_to_put_them(tmp_path):
+    message = refusal(metrics, save_pictures(tmp_path, 2), tmp_path)
+    assert metrics.NETWORKS["torchvision"] in message and torch.hub.get_dir() in message
+
+
 # ---- Losses, worked by hand ----------------------------------------------------------------------
 
 
@@ -268,12 +395,63 @@ def test_mode_scores_notice_shrunken_and_missing_modes():
     assert gaussians.mode_scores(noise, modes, np.ones(8))["modes"] == 0
 
 
+def test_logistic_loss():
+    assert celeba.logistic_g_loss(tensor(0.1, 0.6).logit()) == approx(-math.log(0.1 * 0.6) / 2)
+
+
+def test_dmgan_adversarial_and_kl_losses():
+    def logits(*chances):
+        return [tensor(chance).logit() for chance in chances]
+
+    assert dmgan.generator_loss(*logits(0.2, 0.5)) == approx(-math.log(0.2 * 0.5))
+    expected = -math.log(0.9 * 0.8) / 2 - math.log(0.9 * 0.7 * 0.4) / 3
+    assert dmgan.discriminator_loss(logits(0.9, 0.8), logits(0.1, 0.3, 0.6)) == approx(expected)
+    assert dmgan.kl_loss(tensor(2, 0), tensor(1, 4).log()) == approx((4 + 3 - math.log(4)) / 4)
+
+
+def test_mode_seeking_fines_collapse():
+    z = tensor(0, 1, 4, 3)  # pairs (0, 4) and (1, 3): a mean distance of 3
+    assert dmgan.mode_seeking_loss(tensor(0, 0, 1, -0.5), z) == approx(3 / 0.75, rel=1e-4)
+    assert dmgan.mode_seeking_loss(tensor(0, 1, 0, 1), z) == approx(1e5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_damsm_equals_a_loop_over_pairs(seed):
+    regions, codes = normal(3, 5, 4, seed=seed), normal(3, 4, seed=seed + 3)
+    lengths, labels = [6, 1, 3], torch.tensor([0, 1, seed])
+    mask = torch.arange(6) < torch.tensor(lengths)[:, None]
+    text = dmgan.Text(normal(3, 6, 4, seed=seed + 6) * mask[..., None], normal(3, 4, seed=9), mask)
+    scores, softmax = np.zeros((2, 3, 3)), scipy.special.softmax
+    cosine = lambda a, b: 1 - scipy.spatial.distance.cosine(a, b)  # noqa: E731
+    for i, j in np.ndindex(3, 3):
+        v, e = regions[i].numpy(), text.words[j, : lengths[j]].numpy()
+        found = softmax(4 * softmax(e @ v.T, axis=0), axis=1) @ v
+        by_word = math.log(sum(math.exp(5 * cosine(*pair)) for pair in zip(found, e, strict=True)))
+        hidden = i != j and labels[i] == labels[j]
+        scores[:, i, j] = -np.inf if hidden else (by_word, cosine(codes[i], text.sentence[j]))
+    expected = sum(
+        -np.log(softmax(10 * s, axis).diagonal()).mean() for s in scores for axis in (0, 1)
+    )
+    assert dmgan.damsm_loss(regions, codes, text, labels) == approx(expected, rel=1e-4)
+
+
+def test_shape_scores_notice_wrong_shapes_and_lost_modes():
+    shapes = [*dmgan.make_shapes()]
+    images = torch.stack([dmgan.read_square(shape, 32) for shape in shapes])
+    labels = torch.tensor([shape.label for shape in shapes])
+    images[1::2], images[:8] = images[::2].clone(), images[8:16].clone()  # no large ones; squares
+    images[-8:] = images[0, 0, 0, 0]  # the last caption gets empty pictures
+    assert dmgan.shape_scores(images, labels) == approx({"match": 18 / 20, "modes": 4 * 18 / 20})
+
+
 # ---- Networks and steps --------------------------------------------------------------------------
 
 
 def build(script, flags="", k=3, features=None):
     args = script.Args(**script.new_run(script.parse_flags(flags.split()))["settings"])
     torch.manual_seed(0)
+    if script is dmgan:
+        return dmgan.DMGAN(args, list("abcdefghi")), args
     return script.MSSGAN(args, k, features or (784 if script is mnist else 2)), args
 
 
@@ -306,8 +484,110 @@ def test_digit_generators_share_nothing(paper):
         torch.testing.assert_close(alone(z[:, i, None]), batched(z)[i::3], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("paper", [False, True])
+def test_face_generators_share_nothing_until_pooled(paper):
+    batched, z = celeba.Generators(3, 5, 2, paper), normal(4, 3, 5)
+    for i in range(3):
+        alone = celeba.Generators(1, 5, 2, paper)
+        for own, all_three in zip(alone.parameters(), batched.parameters(), strict=True):
+            own.data = all_three.data.chunk(3)[i]
+        torch.testing.assert_close(alone(z[:, i, None]), batched(z)[i::3], atol=1e-4, rtol=0)
+    expected = [sum(weight.chunk(3)) / 3 for weight in batched.body.parameters()]
+    celeba.pool_weights(batched.body, 3)
+    torch.testing.assert_close([w.chunk(3)[2] for w in batched.body.parameters()], expected)
+
+
+def test_up_equals_nearest_then_convolution():
+    up, x = celeba.Up(3, 5, 1), normal(2, 3, 4, 4)
+    weight = up.weight.unflatten(2, (3, 3)).transpose(0, 1)
+    expected = nn.functional.conv2d(nn.Upsample(scale_factor=2)(x), weight, padding=1)
+    torch.testing.assert_close(up(x), expected)
+
+
+def test_the_paper_presets_have_the_papers_sizes():
+    def sizes(*nets):
+        return [sum(weight.numel() for weight in net.parameters()) for net in nets]
+
+    with torch.device("meta"):
+        faces = build(celeba, "--preset paper --device cpu", k=1)[0]
+        birds, coco = (build(dmgan, f"--preset paper --device cpu --blocks {n}")[0] for n in (2, 3))
+        text = dmgan.TextEncoder(5450, 300, 128)
+        assert faces.encoder(torch.empty(1, 3, 64, 64)).shape == (1, 4 * 4 * 512)
+    assert sizes(faces.generators, faces.discriminator) == [3_576_704, 2_765_696]
+    assert sizes(birds.generator, coco.generator, text) == [21_449_042, 22_335_314, 2_075_320]
+    assert sizes(*birds.discriminators) == [1_878_242, 5_155_810, 18_264_546]
+    assert sizes(birds.image_encoder) == [22_506_720]
+
+
+TOKENS = torch.tensor([[1, 2, 3, 4, 5], [6, 0, 0, 0, 0], [7, 8, 1, 0, 0]])
+SMALL_DMGAN = "--size 32 --width 2 --width-d 2 --text-width 4 --embedding 4 --noise 4"
+
+
+def test_the_text_encoder_is_a_bidirectional_lstm():
+    ours, lstm = dmgan.TextEncoder(10, 4, 3).eval(), nn.LSTM(4, 3, bidirectional=True)
+    dmgan.load_in_order(nn.Sequential(ours.ahead, ours.back), lstm.state_dict())
+    text = ours(TOKENS)
+    for i, row in enumerate(TOKENS):
+        words, (last, _) = lstm(ours.embedding(row[row > 0]))
+        torch.testing.assert_close(
+            text.words[i], nn.functional.pad(words, (0, 0, 0, 5 - len(words)))
+        )
+        torch.testing.assert_close(text.sentence[i], last.flatten())
+
+
+def test_a_batch_equals_its_captions_run_singly():
+    model, noise = build(dmgan, SMALL_DMGAN)[0].eval(), normal(2, 3, 4)
+    together = model.generator(model.text_encoder(TOKENS), *noise)
+    for i, row in enumerate(TOKENS):
+        alone = model.generator(model.text_encoder(row[row > 0][None]), *noise[:, i, None])
+        torch.testing.assert_close(alone.images, [images[i, None] for images in together.images])
+
+
+def test_the_generator_equals_its_plain_layers_with_their_gradients():
+    torch.manual_seed(0)
+    plain, ours = plain_dmgan.Generator(6, 4, 2, 2), dmgan.Generator(6, 4, 2, 2, 256)
+    dmgan.load_in_order(ours, plain.state_dict())
+    text = dmgan.TextEncoder(10, 4, 3).double().requires_grad_(False)(TOKENS)
+    results = []
+    for net in (ours.double(), plain.double()):
+        images = net(text, *normal(2, 3, 4).double())[0]
+        sum(image.sin().mean() for image in images).backward()
+        results.append([*images, *(weight.grad.flatten() for weight in net.parameters())])
+    torch.testing.assert_close(*results)
+
+
+def dmgan_step(flags, device="cpu"):
+    """The model after a step of pre-training and a step of training, and the latter's losses."""
+    model, args = build(dmgan, f"{SMALL_DMGAN} {flags}")
+    optimizers = dmgan.make_optimizers(model.to(device), args)
+    for optimizer in optimizers:
+        optimizer.param_groups[0]["fused"] = device != "meta"
+    parts = normal(3, 3, 32, 32).tanh(), TOKENS, torch.arange(3)
+    batch = dmgan.Batch(*(part.to(device) for part in parts))
+    dmgan.pretrain_step(model, optimizers[2], batch, 0)
+    return model, dmgan.train_step(model, optimizers, batch, args, 0)
+
+
+@pytest.mark.parametrize("device", ["meta", *DEVICES])
+def test_dmgan_steps_stay_on_the_device(device):
+    losses = dmgan_step("", device)[1]
+    assert losses.shape == (5,) and losses.device.type == device
+    assert device == "meta" or losses.isfinite().all()
+
+
+def test_lambda_0_is_plain_dmgan(monkeypatch):
+    zero, one = (dmgan_step(f"--lambda-ms {value}")[0].state_dict() for value in (0, 1))
+    monkeypatch.setattr(dmgan, "mode_seeking_loss", lambda *_: torch.zeros(()))
+    torch.testing.assert_close(dmgan_step("")[0].state_dict(), zero, rtol=0, atol=0)
+    changed = {name.split(".")[0] for name in zero if not torch.equal(zero[name], one[name])}
+    assert changed == {"generator", "average"}
+
+
 ROWS = ["", "--loss wgan-gp", "--loss began", "--loss beganv3", "--guide orthogonal"]
-STEPS = [(mnist, row) for row in ROWS] + [(gaussians, "")]
+STEPS = [(script, row) for script in (mnist, celeba) for row in ROWS] + [(gaussians, "")]
+
+POINTS = {gaussians: normal(100, 2), mnist: torch.from_numpy(IMAGES[:, None])}
+POINTS[celeba] = torch.stack([metrics.pil_to_tensor(picture(i, (64, 64))) for i in range(30)])
 
 
 @pytest.mark.parametrize("device", ["meta", *DEVICES])
@@ -315,15 +595,14 @@ STEPS = [(mnist, row) for row in ROWS] + [(gaussians, "")]
 @pytest.mark.parametrize(("script", "flags"), STEPS)
 def test_a_step_stays_on_the_device(script, flags, preset, device):
     """On meta tensors, reading a value or a data-dependent shape raises."""
-    model, args = build(script, f"{flags} --preset {preset} --width 4 --batch-size 8")
+    model, args = build(script, f"{flags} --preset {preset} --width 4 --batch-size 8 --steps 2")
     model.to(device).guide.requires_grad_(False)
     before = {name: weight.clone() for name, weight in model.named_parameters()}
     optimizers = script.make_optimizers(model, args)
     for optimizer in optimizers:
         optimizer.param_groups[0]["fused"] = device != "meta"
-    x = torch.from_numpy(IMAGES[:, None]) if script is mnist else normal(50, 2)
     for step in range(2):
-        losses = script.train_step(model, optimizers, x.to(device), args, step)
+        losses = script.train_step(model, optimizers, POINTS[script].to(device), args, step)
     assert losses.shape == (3,) and losses.device.type == device
     if device != "meta":
         after = dict(model.named_parameters())
@@ -489,6 +768,112 @@ def test_points_at_any_scale_are_learned(scale, offset, tmp_path):
     assert far.mean(axis=0) == approx([6, 6], abs=0.2) and far.std(axis=0) == approx(0.5, rel=0.3)
 
 
+def test_images_as_people_save_them(tmp_path):
+    image, exif = picture(0), Image.Exif()
+    exif[0x0112] = 6  # "turn me clockwise"
+    image.rotate(90, expand=True).save(tmp_path / "turned.JPG", exif=exif, quality=100)
+    image.convert("CMYK").save(tmp_path / "print.jpeg", quality=100)
+    image.convert("RGBA").save(tmp_path / "png named.jpg", "PNG")
+    for file in tmp_path.iterdir():
+        assert np.abs(np.array(metrics.read_image(file), int) - np.array(image)).mean() < 2, file
+    grey = np.array(image.convert("L"))
+    for values in (grey, grey.astype(np.uint16) * 257):
+        read = metrics.read_image(save(tmp_path / "grey.png", Image.fromarray(values)))
+        assert (np.array(read) == grey[..., None]).all()
+    clear = metrics.read_image(save(tmp_path / "clear.png", Image.new("RGBA", (1, 1))))
+    assert clear.getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_nesting_and_stray_files_do_not_change_the_faces(tmp_path):
+    flat, nested = save_pictures(tmp_path / "flat", 20), tmp_path / "nested"
+    for i in range(20):
+        save(nested / f"{i % 3}/deeper/{i:03}.PNG", picture(i))
+    for name in ("._001.png", ".cache/a.png", "Thumbs.db"):
+        save(nested / name, "not an image")
+    (nested / "0/loop").symlink_to(nested)
+    assert torch.equal(*(celeba.load_data(folder, "cpu").x for folder in (flat, nested)))
+    for script in (celeba, dmgan):
+        (flat / "007.png").write_bytes((flat / "006.png").read_bytes()[:-99])
+        assert "007.png" in refusal(script, "--data", flat, "--out", tmp_path / "run")
+        assert "outside" in refusal(script, "--data", flat, "--out", flat / "run")
+    assert "img_align_celeba.zip" in refusal(celeba, "--data", tmp_path / "none")
+    assert not (tmp_path / "run").exists()
+
+
+def save_attributes(path, separator=" ", first="20\n", end="\n"):
+    rows = [[f"{i:03}.jpg", *("1" if i == j else "-1" for j in range(40))] for i in range(20)]
+    lines = [separator.join(row) + end for row in [[f"${j}$" for j in range(40)], *rows[::-1]]]
+    return save(path, first + "".join(lines))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        ("list_attr_celeba.txt",),
+        ("faces/Anno/LIST_ATTR_CELEBA.TXT", "  ", "\ufeff20\r\n", " \r\n\r\n"),
+        ("list_attr_celeba.csv", ",", "image_id,"),
+    ],
+)
+def test_attribute_files(form, tmp_path):
+    data = celeba.load_data(save_pictures(tmp_path / "faces", 21), "cpu")
+    file = save_attributes(tmp_path / form[0], *form[1:])
+    names, rows, values = celeba.read_attributes(data)
+    assert names == [f"${j}$" for j in range(40)] and rows.tolist() == [*range(20)]
+    assert torch.equal(values, torch.eye(20, 40))
+    file.write_bytes(file.read_bytes()[:-30])
+    assert "000.jpg" in refusal(celeba, "--data", tmp_path / "faces", "--attributes")
+
+
+def test_cub_is_split_by_class_and_cropped_to_the_bird(tmp_path):
+    names = ["001.Test/a", "002.Train/b", "003.Train/c", "004.Test/d"]
+    image = Image.new("L", (200, 100))
+    image.paste(255, (130, 20, 190, 80))  # the box with its margin
+    for name in names:
+        save(tmp_path / f"CUB/images/{name}.jpg", image)
+        save(tmp_path / f"text_c10/{name}.txt", f"\r\nbird {name[-1]}\r\n\r\n" + "more\r\n" * 10)
+    save(tmp_path / "CUB/images.txt", "".join(f"{i} {n}.jpg\n" for i, n in enumerate(names)))
+    save(tmp_path / "CUB/bounding_boxes.txt", "".join(f"{i} 140.0 40.0 40 20\n" for i in range(4)))
+    data = dmgan.load_data(tmp_path, "cpu")
+    assert [(e.label, e.captions[0], len(e.captions)) for e in data.train + data.test] == [
+        (2, "bird b", 10), (3, "bird c", 10), (1, "bird a", 10), (4, "bird d", 10),
+    ]  # fmt: skip
+    assert dmgan.read_square(data.train[0], 8).min() > 240
+    (tmp_path / "text_c10/003.Train/c.txt").unlink()
+    assert "c.txt is missing" in refusal(dmgan, "--data", tmp_path)
+
+
+@pytest.mark.parametrize("year", [2014, 2017])
+def test_coco_pairs_captions_by_id(year, tmp_path):
+    for split, ids in [("train", [9, 4, 6]), ("val", [1, 2])]:
+        files = {i: save(tmp_path / f"{split}{year}/{i}.jpg", picture(i)).name for i in ids}
+        content = {
+            "images": [{"id": i, "file_name": name} for i, name in files.items()],
+            "annotations": [{"image_id": i, "caption": f"é {i}"} for i in sorted(ids * 6)],
+        }
+        file = save(tmp_path / f"annotations/captions_{split}{year}.json", json.dumps(content))
+    data = dmgan.load_data(tmp_path, "cpu")
+    assert (data.about["kind"], len(data.train), len(data.test)) == ("coco", 3, 2)
+    assert all(e.captions == [f"é {e.image.stem}"] * 5 for e in data.train + data.test)
+    save(file, "{")
+    assert file.name in refusal(dmgan, "--data", tmp_path)
+
+
+def test_caption_faults_are_named(tmp_path):
+    file = save_pictures(tmp_path, 20) / "003.txt"
+    for content, cause in [(b"\n.\n", "003.png has no caption"), (b"caf\xe9", "UTF-8")]:
+        file.write_bytes(content)
+        assert cause in refusal(dmgan, "--data", tmp_path)
+    file.unlink()
+    assert "003.txt is missing" in refusal(dmgan, "--data", tmp_path)
+
+
+def test_long_captions_keep_their_word_order():
+    vocabulary = {word: i for i, word in enumerate("abcdef", start=1)}
+    short, *long = dmgan.tokenize(["B, z-A!"] + ["a b c d e f"] * 30, vocabulary, 3).tolist()
+    assert short == [2, 1, 0] and all(a < b < c for a, b, c in long)
+    assert {token for row in long for token in row} == set(vocabulary.values())
+
+
 # ---- Runs: the same guarantees for every script --------------------------------------------------
 
 
@@ -497,26 +882,31 @@ class Project:
 
     def __init__(self, script, folder):
         self.script = script
-        self.data = folder / ("$\\x=$ é.npz" if script is mnist else "$\\x=$ é.npy")
+        self.data = folder / ("$\\x=$ é" + {mnist: ".npz", gaussians: ".npy"}.get(script, ""))
         self.save_data(self.data)
-        self.flags = ["--data", str(self.data), "--device", "cpu", "--generators", "3"]
-        self.flags += ["--width", "4", "--batch-size", "8", "--guide-steps", "20"]
+        self.steps = 120 if script in (gaussians, mnist) else 12
+        own = "--generators 3 --guide-steps 20" + " --autoencoder-steps 2" * (script is celeba)
+        own = f"{SMALL_DMGAN} --damsm-steps 3" if script is dmgan else own
+        self.flags = ["--data", str(self.data), "--device", "cpu", *own.split()]
+        self.flags += ["--width", "4", "--batch-size", "8"]
 
     def save_data(self, path, shift=0):
         if self.script is mnist:
             np.savez(path, images=IMAGES + np.uint8(shift), labels=[f"$\\{n}_$" for n in LABELS])
-        else:
+        elif self.script is gaussians:
             np.save(path, normal(100, 2).numpy() + shift)
+        else:
+            save_pictures(path, 60, shift)
 
     def train(self, out, *flags):
         self.script.main([*self.flags, "--out", str(out), *map(str, flags)])
         return out
 
 
-@pytest.fixture(scope="module", params=[gaussians, mnist], ids=lambda script: script.NAME)
+@pytest.fixture(scope="module", params=SCRIPTS, ids=lambda script: script.NAME)
 def project(request, tmp_path_factory):
     project = Project(request.param, tmp_path_factory.mktemp("data"))
-    project.finished = project.train(tmp_path_factory.mktemp("run"), "--steps", 120)
+    project.finished = project.train(tmp_path_factory.mktemp("run"), "--steps", project.steps)
     return project
 
 
@@ -531,50 +921,85 @@ def assert_same_run(a, b):
 
 def test_the_run_folder(project):
     out, names = project.finished, {"checkpoint.pt", "metrics.json", "log.csv", "losses.png"}
-    if project.script is mnist:
-        names |= {"figure2_subspaces.png", "figure3_samples.png", "figure4_classes.png"}
-        names |= {"preview.png"}
-    else:
-        names |= {"figure5_samples.png", "training.gif"}
+    figures = {
+        gaussians: "figure5_samples",
+        mnist: "preview figure2_subspaces figure3_samples figure4_classes",
+        celeba: "preview figure2_subspaces figure6_samples interpolations",
+        dmgan: "preview figure2_samples stages attention",
+    }
+    names |= {f"{name}.png" for name in figures[project.script].split()}
+    if project.script is gaussians:
+        names |= {"training.gif"}
         assert Image.open(out / "training.gif").n_frames > 5
     assert {file.name for file in out.iterdir()} == names
     assert list(project.data.parent.iterdir()) == [project.data]
     summary = json.loads((out / "metrics.json").read_text())
-    assert summary["scores"]["model"].keys() == summary["scores"]["real"].keys()
+    scores = summary["scores"]
+    assert scores.get("model", {}).keys() == scores.get("real", {}).keys()
+    assert ("FID is missing: no weights" in scores["method"]) == (project.script in (celeba, dmgan))
     assert summary["settings"]["width"] == 4 and summary["device"] == "cpu"
-    assert np.loadtxt(out / "log.csv", delimiter=",", skiprows=1)[:, 0].tolist() == [50, 100, 120]
+    log = np.loadtxt(out / "log.csv", delimiter=",", skiprows=1, ndmin=2)
+    assert log[:, 0].tolist() == [*range(50, project.steps, 50), project.steps]
     assert checkpoint(out)["format"] == 1
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+@pytest.mark.usefixtures("unscored")
+@pytest.mark.parametrize(
+    ("project", "stop"),
+    [
+        *zip(SCRIPTS, [signal.SIGKILL] * 4, strict=True),
+        (gaussians, signal.SIGTERM),
+        (mnist, signal.SIGINT),
+    ],
+    indirect=["project"],
+)
 def test_a_stopped_run_resumes_bit_for_bit(project, stop, tmp_path):
     """The script runs from a folder that holds only it and the two shared files."""
     for module in (project.script, kmeans, metrics):
         shutil.copy(module.__file__, tmp_path)
     name, out = project.script.NAME, tmp_path / "my run"
+    every = project.steps // 4 - 1
+    cut = 3 * every + 1
     child = (
         f"import os, {name} as script; step = script.train_step\n"
         f"def signalled(*args):\n"
-        f"    if args[-1] == 66: os.kill(os.getpid(), {int(stop)})\n"
+        f"    if args[-1] == {cut}: os.kill(os.getpid(), {int(stop)})\n"
         f"    return step(*args)\n"
         f"script.train_step = signalled; script.main()"
     )
-    flags = [*project.flags, "--steps", "120", "--checkpoint-every", "21", "--out", out]
+    flags = [
+        *project.flags,
+        f"--steps={project.steps}",
+        f"--checkpoint-every={every}",
+        "--out",
+        out,
+    ]
     done = subprocess.run([sys.executable, "-c", child, *flags], cwd=tmp_path, capture_output=True)
     assert done.returncode != 0 and b"Traceback" not in done.stderr
-    assert checkpoint(out)["step"] == (63 if stop == signal.SIGKILL else 67)
+    assert checkpoint(out)["step"] == (cut - 1 if stop == signal.SIGKILL else cut + 1)
     assert stop == signal.SIGKILL or f"--resume --out '{out}'" in done.stderr.decode()
     project.script.main(["--resume", "--out", str(out), "--device", "cpu"])
     assert_same_run(out, project.finished)
 
 
+@pytest.mark.usefixtures("unscored")
 def test_a_full_disk_leaves_the_last_checkpoint_whole(project, tmp_path, monkeypatch):
+    every = project.steps // 3
+
     def fsync(descriptor):
-        if (tmp_path / "log.csv").exists() and checkpoint(tmp_path)["step"] == 30:
+        if (tmp_path / "log.csv").exists() and checkpoint(tmp_path)["step"] == every:
             os.ftruncate(descriptor, 10)
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    flags = [*project.flags, "--steps", 120, "--checkpoint-every", 30, "--out", tmp_path]
+    flags = [
+        *project.flags,
+        "--steps",
+        project.steps,
+        "--checkpoint-every",
+        every,
+        "--out",
+        tmp_path,
+    ]
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
         assert "No space left" in refusal(project.script, *flags)
@@ -582,6 +1007,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(project, tmp_path, monkeyp
     assert_same_run(project.train(tmp_path, "--resume"), project.finished)
 
 
+@pytest.mark.usefixtures("unscored")
 def test_a_loss_that_is_not_finite_ends_the_run(project, tmp_path, monkeypatch):
     step = project.script.train_step
     monkeypatch.setattr(project.script, "train_step", lambda *a: step(*a) / (a[-1] < 7))
@@ -599,15 +1025,18 @@ def test_sampling_needs_no_data_and_follows_the_seed(project, tmp_path):
         project.script.main(["--sample", "33", "--seed", seed, "--out", str(tmp_path)])
         draws.append(dict(np.load(tmp_path / "samples.npz")))
     first, again, other = (draw["samples"] for draw in draws)
-    form = (np.uint8, (33, 1, 28, 28)) if project.script is mnist else (np.float32, (33, 2))
-    assert (first.dtype, first.shape) == form and draws[0]["generator"].shape == (33,)
+    shape = {gaussians: (2,), mnist: (1, 28, 28), celeba: (3, 64, 64), dmgan: (3, 32, 32)}
+    assert first.shape == (33, *shape[project.script])
+    assert first.dtype == (np.float32 if project.script is gaussians else np.uint8)
+    assert draws[0]["captions" if project.script is dmgan else "generator"].shape == (33,)
     assert (first == again).all() and (first != other).any()
     assert (tmp_path / "samples.png").exists()
 
 
 def test_evaluate_repeats_the_scores_from_moved_data(project, tmp_path):
     shutil.copy(project.finished / "checkpoint.pt", tmp_path)
-    moved = shutil.copy(project.data, tmp_path)
+    project.save_data(moved := tmp_path / project.data.name)
+    moved = str(moved)
     project.script.main(["--evaluate", "--out", str(tmp_path), "--data", moved, "--device", "cpu"])
     a, b = (json.loads((out / "metrics.json").read_text()) for out in (tmp_path, project.finished))
     assert a["scores"] == b["scores"]
@@ -647,7 +1076,7 @@ def test_a_checkpoint_cannot_run_code_or_crash(project, tmp_path):
         "--device meta", "--sample 0", "--sample 999999999", "--evaluate --resume", "--unknown",
     ],
 )  # fmt: skip
-@pytest.mark.parametrize("script", [gaussians, mnist])
+@pytest.mark.parametrize("script", SCRIPTS)
 def test_bad_flags_are_refused(script, flags):
     assert "--" in refusal(script, *flags.split())
 
@@ -660,7 +1089,10 @@ def test_bad_flags_are_refused(script, flags):
         "--generators auto --steps 2",
     ],
 )
-def test_odd_sizes_work(project, flags, tmp_path):
+@pytest.mark.parametrize("script", [gaussians, mnist, celeba])
+def test_odd_sizes_work(script, flags, tmp_path, monkeypatch):
+    project = Project(script, tmp_path)
+    monkeypatch.setattr(celeba, "check_generators", lambda *_: [])  # 20,000 faces take long
     length = [] if "--steps" in flags else ["--epochs", 1]
     if "paper" in flags:
         length = ["--steps", 2]
@@ -689,13 +1121,169 @@ def test_training_never_sees_the_labels(tmp_path):
     assert_same_run(project.train(tmp_path / "bare", "--steps", 3), labelled)
 
 
-@pytest.mark.parametrize("script", [gaussians, mnist])
-def test_every_setting_changes_training(script):
-    x = torch.from_numpy(IMAGES[:, None]) if script is mnist else normal(100, 2)
+@pytest.mark.usefixtures("unscored")
+def test_finished_phases_are_not_redone(tmp_path, monkeypatch):
+    def stop(*_, **__):
+        raise KeyboardInterrupt
 
+    project = Project(celeba, tmp_path)
+    whole, cut = project.train(tmp_path / "whole", "--steps", 2), tmp_path / "cut"
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="--resume"):
+        patch.setattr(celeba, "find_subspaces", stop)
+        patch.setattr(celeba, "fit_classifier", None)
+        project.train(cut, "--steps", 2)
+    assert "--resume" in refusal(celeba, "--sample", 1, "--out", cut)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="--resume"):
+        patch.setattr(celeba, "fit", None)
+        patch.setattr(celeba, "fit_classifier", stop)
+        project.train(cut, "--resume")
+    monkeypatch.setattr(celeba, "find_subspaces", None)
+    assert_same_run(project.train(cut, "--resume"), whole)
+
+
+@pytest.mark.usefixtures("unscored")
+def test_dmgan_resumes_after_every_step_of_both_phases(tmp_path, monkeypatch):
+    project = Project(dmgan, tmp_path)
+    whole, cut = project.train(tmp_path / "whole", "--steps", 2), tmp_path / "cut"
+    update = dmgan.Progress.update
+    monkeypatch.setattr(
+        dmgan.Progress, "update", lambda p: update(p) or signal.raise_signal(signal.SIGINT)
+    )
+    for i in range(3 + 2):
+        with pytest.raises(SystemExit, match="--resume"):
+            project.train(cut, "--steps", 2, *["--resume"][:i])
+    assert_same_run(cut, whole)
+
+
+RANK_SCRIPT = """
+import signal, sys, torch, {name} as script
+step, write, seen, written = script.train_step, script.write, [], []
+
+def watched(model, *args):
+    seen.append(step(model, *args))
+    torch.save([seen, written, dict(model.named_parameters())], f"rank{{script.RANK}}.pt")
+    if script.RANK == 1 and len(seen) == 5:  # the second run's second step
+        signal.raise_signal(signal.SIGTERM)
+    return seen[-1]
+
+script.train_step, script.finish = watched, lambda *_: None
+script.write = lambda path, save: (written.append(path.name), write(path, save))
+script.dist.init_process_group("gloo")  # one group serves all three runs
+script.dist.init_process_group = script.dist.destroy_process_group = lambda *_: None
+script.main([*sys.argv[1:], "--out", "whole"])
+try:
+    script.main([*sys.argv[1:], "--out", "cut"])
+    sys.exit("it did not stop")
+except SystemExit as stop:
+    assert "Stopped" in stop.code
+script.dist.barrier()
+script.main(["--resume", "--out", "cut", "--device", "cpu"])
+"""
+
+
+@pytest.mark.parametrize("script", [celeba, dmgan])
+def test_two_ranks_under_torchrun(script, tmp_path):
+    flags = [*Project(script, tmp_path).flags, "--steps", "3"]
+    save(tmp_path / "child.py", RANK_SCRIPT.format(name=script.NAME))
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    subprocess.run([*command, "child.py", *flags], cwd=tmp_path, env=env, check=True, timeout=200)
+    (losses, written, weights), other = (torch.load(tmp_path / f"rank{r}.pt") for r in (0, 1))
+    assert len(losses) == 6 and not torch.equal(losses[0], other[0][0])
+    assert "checkpoint.pt" in written and other[1] == []
+    torch.testing.assert_close(weights, other[2], rtol=0, atol=0)
+    whole, cut = (checkpoint(tmp_path / name)["model"] for name in ("whole", "cut"))
+    torch.testing.assert_close(whole, cut, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("random_inception")
+@pytest.mark.parametrize("project", [celeba, dmgan], indirect=True, ids=lambda script: script.NAME)
+def test_scores_name_their_network(project, tmp_path, monkeypatch):
+    def features(net, images):  # Inception itself is tested above
+        return torch.stack([image.float().mean(dim=(1, 2)) for image in images])
+
+    monkeypatch.setattr(metrics.Inception, "features", features)
+    shutil.copy(project.finished / "checkpoint.pt", tmp_path)
+    project.train(tmp_path, "--evaluate", "--network", "tensorflow")
+    scores = json.loads((tmp_path / "metrics.json").read_text())["scores"]
+    assert "(tensorflow)" in scores["method"] and scores["model"]["fid"] > scores["real"]["fid"]
+
+
+@pytest.mark.parametrize("project", [celeba], indirect=True, ids=[celeba.NAME])
+def test_the_attribute_study(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(metrics, "download", lambda _: {})
+    monkeypatch.setattr(celeba.models, "resnet50", lambda: nn.Sequential(
+        nn.Flatten(), nn.AdaptiveAvgPool1d(2048)
+    ))  # fmt: skip
+    shutil.copy(project.finished / "checkpoint.pt", tmp_path)
+    project.save_data(tmp_path / "faces")
+    save_attributes(tmp_path / "list_attr_celeba.txt")
+    flags = ["--evaluate", "--attributes", "--fid-samples", 0, "--data", tmp_path / "faces"]
+    summary = json.loads((project.train(tmp_path, *flags) / "metrics.json").read_text())
+    study = summary["scores"]["attributes"]
+    assert study["majority"] == approx(39 / 40) and (tmp_path / "attributes.png").exists()
+    assert [sum(shares) for shares in study["shares"].values()] == approx([1] * 40)
+
+
+@pytest.mark.parametrize("project", [dmgan], indirect=True, ids=[dmgan.NAME])
+def test_prompts(project, tmp_path, capsys):
+    shutil.copy(project.finished / "checkpoint.pt", tmp_path)
+    flags, draws = ["--sample", "2", "--out", str(tmp_path), "--prompt"], []
+    for prompt in ("red thing", "RED, $\\zebra$ thing!", "blue thing"):
+        dmgan.main([*flags, prompt])
+        draws.append(np.load(tmp_path / "samples.npz")["samples"])
+    assert (draws[0] == draws[1]).all() and (draws[0] != draws[2]).any()
+    assert "left out: zebra" in capsys.readouterr().out and (tmp_path / "attention.png").exists()
+    for prompt in ("zebra", ""):
+        assert "words that the run knows" in refusal(dmgan, *flags, prompt)
+
+
+def test_published_weights(tmp_path):
+    """The files are made here, to the released layout, with fewer channels."""
+    words = dict(enumerate(["<end>", "red", "bird"]))
+    (captions := tmp_path / "captions.pickle").write_bytes(pickle.dumps([[], [], words, {}], 2))
+    text = nn.ModuleDict({"encoder": nn.Embedding(3, 4), "rnn": nn.LSTM(4, 4, bidirectional=True)})
+    plain = plain_dmgan.Generator(8, 4, 2, 2).eval()
+    torch.save(text.state_dict(), tmp_path / "text_encoder200.pth")
+    torch.save(plain.state_dict(), tmp_path / "bird_DMGAN.pth")
+    flags = [*SMALL_DMGAN.split()[2:], "--image-encoder", "small", "--published", str(tmp_path)]
+    flags += ["--sample", "1", "--prompt", "red bird", "--out", str(tmp_path / "run")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "randn", torch.ones)
+        dmgan.main([*flags, "--device", "cpu"])
+    each, (last, _) = text.rnn(text.encoder.weight[1:])
+    mask = torch.ones(1, 2, dtype=torch.bool)
+    expected = plain((each[None], last.view(1, -1), mask), *torch.ones(2, 1, 4))[0][-1]
+    drawn = dmgan.pixels(torch.from_numpy(np.load(tmp_path / "run/samples.npz")["samples"]))
+    torch.testing.assert_close(drawn, expected, atol=0.005, rtol=0)
+    captions.write_bytes(f"cos\nmkdir\n(V{tmp_path}/ran\ntR.".encode())
+    assert "asks for code" in refusal(dmgan, *flags) and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.usefixtures("unscored")
+def test_training_starts_from_published_encoders(tmp_path):
+    project, folder = Project(dmgan, tmp_path), tmp_path / "published"
+    released, words = build(dmgan, SMALL_DMGAN)[0], dict(enumerate(["<end>", "thing", *"12345678"]))
+    save(folder / "captions.pickle", pickle.dumps([[], [], words, {}], 0).decode())
+    for name in ("text_encoder", "image_encoder"):
+        torch.save(getattr(released, name).state_dict(), folder / f"{name}200.pth")
+    run = checkpoint(
+        project.train(tmp_path / "run", "--steps", 1, "--preset", "fast", "--published", folder)
+    )
+    for name, values in released.state_dict().items():
+        assert "encoder" not in name or torch.equal(run["model"][name], values)
+    assert run["vocabulary"][0] == "thing" and "pretraining" not in run["seconds"]
+
+
+@pytest.mark.parametrize("script", [gaussians, mnist, celeba])
+def test_every_setting_changes_training(script):
+    x = POINTS[script]
+
+    @functools.cache
     def weights(flags):
-        flags = f"--generators 2 --width 4 --batch-size 8 --guide-steps 2 {flags}"
-        args = build(script, flags)[1]
+        flags = f"--generators 2 --width 4 --batch-size 8 --guide-steps 2 --steps 3 {flags}"
+        args = build(script, "--autoencoder-steps 1 " * (script is celeba) + flags)[1]
         torch.manual_seed(args.seed)
         model = script.offline_step(x, args, {})
         optimizers = script.make_optimizers(model, args)
@@ -706,7 +1294,7 @@ def test_every_setting_changes_training(script):
 
     for name, (default, _, allowed, _) in script.SETTINGS.items():
         if name not in ("steps", "epochs"):
-            other = {int: 3, float: 0.3}.get(type(allowed[0]), allowed[1])
+            other = {int: 3, float: 0.25}.get(type(allowed[0]), allowed[1])
             base = "--loss began --began-gamma 2" * name.startswith("began")
             assert other != default
             assert weights(f"{base} --{name.replace('_', '-')} {other}") != weights(base), name
@@ -725,7 +1313,7 @@ def test_a_flag_beats_its_preset_and_help_shows_defaults(script, capsys):
 
 
 def test_importing_is_silent_and_writes_nothing(tmp_path):
-    command = [sys.executable, "-c", "import mssgan_mnist, mssgan_gaussians", "--nonsense"]
+    command = [sys.executable, "-c", "import " + ", ".join(s.NAME for s in SCRIPTS), "--nonsense"]
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, check=True)
     assert done.stdout == b"" and not list(tmp_path.iterdir())
@@ -739,10 +1327,21 @@ def definitions(script):
 
 
 def test_the_scripts_share_sections_and_their_copies_are_identical():
-    (a, a_sections), (b, b_sections) = definitions(gaussians), definitions(mnist)
-    assert a_sections == b_sections
-    assert {name for name in a.keys() & b.keys() if a[name] != b[name]} == {
-        "Data", "load_data", "Generators", "MSSGAN", "train_step", "offline_step",
-        "make_optimizers", "generate", "subspaces_of", "evaluate", "preview", "save_samples",
-        "plot_results",
-    }  # fmt: skip
+    """Each name is listed under the first script that has a version of its own."""
+    own = {
+        mnist: "Data load_data Generators MSSGAN train_step offline_step make_optimizers generate "
+        "subspaces_of evaluate preview save_samples plot_results",
+        celeba: "Data load_data Generators Encoder paper_discriminator Autoencoder MSSGAN main "
+        "discriminator_loss train_step offline_step train generate subspaces_of evaluate preview "
+        "plot_results save_run load_run open_data parse_flags execute make_optimizers",
+        dmgan: "Data load_data read_square Up discriminator_loss train_step update_average "
+        "make_optimizers generate inception_scores evaluate show_rows preview plot_results "
+        "plot_history save_samples restore add_own_flags execute",
+    }
+    earlier, sections = definitions(gaussians)
+    for script, names in own.items():
+        found, its_sections = definitions(script)
+        assert its_sections == sections
+        differing = {name for name in found.keys() & earlier.keys() if found[name] != earlier[name]}
+        assert differing == set(names.split())
+        earlier |= found
