@@ -60,10 +60,11 @@ SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     # flag: (fast, paper, range or choices, meaning). A * marks a value from the released code.
     "lambda_ms": (1.0, 1.0, (0.0, 1e3), "weight of the mode-seeking loss; 0 is plain DM-GAN"),
     "lambda_kl": (1.0, 1.0, (0.0, 1e3), "weight of the conditioning augmentation's loss"),
-    "lambda_damsm": (0.5, 5.0, (0.0, 1e3), "weight of the DAMSM loss"),
+    "lambda_damsm": (0.02, 5.0, (0.0, 1e3), "weight of the DAMSM loss"),
     "size": ("64", "256", ("32", "64", "128", "256"), "pixels a side at the last of three stages"),
-    "width": (8, 64, (1, 128), "N, the generator's channels"),
-    "width_d": (8, 32, (1, 128), "the discriminators' base number of channels*"),
+    "width": (16, 64, (1, 128), "N, the generator's channels"),
+    "width_d": (16, 32, (1, 128), "the discriminators' base number of channels*"),
+    "gain": (4.0, 1.0, (0.0, 1e3), "multiplies the images that the discriminators see"),
     "blocks": (1, 2, (1, 8), "residual blocks in each memory stage*"),
     "noise": (32, 100, (1, 1024), "size of z, and of the condition c*"),
     "text_width": (32, 128, (1, 512), "the LSTM's size in each direction: D / 2"),
@@ -75,19 +76,20 @@ SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     "damsm_steps": (1500, 36_800, (1, 10**8), "pre-training; 36,800 is 200 epochs of CUB*"),
     "steps": (10_000, None, (1, 10**8), "generator updates"),
     "epochs": (None, 600, (1, 10**4), "or this many passes over the images"),
-    "batch_size": (12, 5, (2, 256), "captions per step and rank; each is drawn twice"),
-    "lr": (2e-3, 2e-4, (0.0, 1e3), "the generator's learning rate"),
+    "batch_size": (8, 5, (2, 256), "captions per step and rank; each is drawn twice"),
+    "lr": (8e-4, 2e-4, (0.0, 1e3), "the generator's learning rate"),
     "lr_d": (2e-3, 2e-4, (0.0, 1e3), "the discriminators' learning rate"),
     "adam_beta1": (0.0, 0.5, (0.0, 0.9999), "Adam's momentum"),
     "adam_beta2": (0.99, 0.999, (0.0, 0.9999), "Adam's memory of gradient sizes"),
     "cooldown": (0.5, 0.0, (0.0, 1.0), "last share of the run, over which the rates fall"),
-    "average": (200, 1000, (1, 10**6), "sample from G averaged over about this many steps*"),
+    "average": (400, 1000, (1, 10**6), "sample from G averaged over about this many steps*"),
     "seed": (0, 0, (0, 2**32), "of the run; with --sample or --evaluate, of the draw"),
 }
 ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, kind of data): other defaults
     ("paper", "coco"): {"lambda_damsm": 50.0, "blocks": 3, "batch_size": 8, "epochs": 120}
     | {"words": 12, "damsm_words": 15, "test_words": 20, "damsm_steps": 172_400},
-    ("fast", "shapes"): {"size": "32", "steps": 2000, "damsm_steps": 300}
+    ("fast", "shapes"): {"size": "32", "steps": 3000, "damsm_steps": 300, "width_d": 8, "noise": 8}
+    | {"lr": 0.015, "lr_d": 0.004, "lambda_damsm": 0.1, "average": 200}
     | {"words": 4, "damsm_words": 4, "test_words": 4},
 }
 NAME, FORMAT = "dmgan_ms", 1  # stamped on checkpoints
@@ -475,8 +477,9 @@ class Generator(nn.Module):
 class Discriminator(nn.Module):
     """One stage's judge. Is the image real? And is it real and true to its sentence?"""
 
-    def __init__(self, text: int, width: int, size: int) -> None:
+    def __init__(self, text: int, width: int, size: int, gain: float = 1) -> None:
         super().__init__()
+        self.gain = gain  # spectral norm caps each layer's slope, which leaves a narrow D faint
 
         def block(a: int, b: int, kernel: int) -> nn.Module:  # a kernel of 4 halves the size
             return nn.Sequential(
@@ -496,7 +499,7 @@ class Discriminator(nn.Module):
 
     def forward(self, x: Tensor, sentences: Tensor) -> tuple[Tensor, Tensor]:
         """A logit per image, and one per sentence. Spare sentences meet the first images again."""
-        x = self.trunk(x.contiguous(memory_format=torch.channels_last))
+        x = self.trunk(self.gain * x.contiguous(memory_format=torch.channels_last))
         images = torch.cat([x, x[: len(sentences) - len(x)]])
         tiles = sentences[:, None, None].expand(-1, 4, 4, -1)
         pairs = torch.cat([images.movedim(1, 3), tiles], dim=3).movedim(3, 1)
@@ -515,7 +518,7 @@ class DMGAN(nn.Module):
         self.generator = Generator(text, args.noise, args.width, args.blocks, self.size)
         self.average = copy.deepcopy(self.generator).requires_grad_(False)
         self.discriminators = nn.ModuleList(
-            Discriminator(text, args.width_d, self.size // n) for n in (4, 2, 1)
+            Discriminator(text, args.width_d, self.size // n, args.gain) for n in (4, 2, 1)
         )
         for net in (self.text_encoder, self.image_encoder, self.average):
             net.eval()
