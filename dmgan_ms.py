@@ -739,6 +739,8 @@ def train(
     from_rank_0(*model.state_dict().values())
     totals = run["totals"] = run["totals"].to(flags.device)  # the losses since the last log row
     previews = {round(steps * (i / 30) ** 2 + 5, -1) for i in range(30)}  # most change comes early
+    # Once glibc has freed a block this large, it keeps smaller ones between steps for reuse.
+    torch.empty(30_000_000, dtype=torch.uint8)
     progress = Progress(run)
     with stop_requests() as stop:
         saved = save_run(model, optimizers, run, flags.out)

@@ -144,22 +144,20 @@ def read_attributes(data: Data) -> tuple[list[str], Tensor, Tensor]:
     """The attributes' names, the rows of data.x that have them, and their values, 0 or 1."""
     folder = Path(data.about["path"])
     places = [*metrics.find_files(folder, {".txt", ".csv"}), *folder.parent.iterdir()]
-    files = [
-        f for f in places if f.name.lower() in ("list_attr_celeba.txt", "list_attr_celeba.csv")
-    ]
+    files = [f for f in places if re.fullmatch(r"list_attr_celeba\.(txt|csv)", f.name.lower())]
     if not files:
         raise ValueError(f"no list_attr_celeba.txt or .csv is in or beside {folder}")
     lines = files[0].read_text(encoding="utf-8-sig").splitlines()
-    table = (row for line in lines if len(row := re.findall(r'[^\s,;"]+', line)) > 1)
-    header, index = next(table, [])[-40:], {name: i for i, name in enumerate(data.names)}
+    cell = r'[^\s,;"]+(?: [^\s,;"]+)*' if files[0].suffix.lower() == ".csv" else r"\S+"
+    table = (row for line in lines if len(row := re.findall(cell, line)) > 1)
+    header, index = next(table, []), {name: i for i, name in enumerate(data.names)}
+    header = header[len(header) == 41 :]  # the .csv also names its column of file names
     if len(index) < len(data.names):
         raise ValueError("two images have the same name, so their attributes are ambiguous")
     found = {}
     for name, *values in table:
         if len(header) != 40 or len(values) != 40 or not {"1", "0", "-1"}.issuperset(values):
-            raise ValueError(
-                f"{files[0]}, row {name}: need 40 names, then rows of 40 times 1 or -1"
-            )
+            raise ValueError(f"{files[0]}, row {name}: need 40 names, and 1 or -1 under each")
         if (row_of_x := index.get(name.rsplit(".", 1)[0].lower())) is not None:
             found[row_of_x] = bytes(value == "1" for value in values)
     if len(found) < 20:
@@ -593,6 +591,8 @@ def train(
     from_rank_0(*model.state_dict().values())
     totals = run["totals"] = run["totals"].to(flags.device)  # the losses since the last log row
     previews = {round(steps * (i / 30) ** 2 + 5, -1) for i in range(30)}  # most change comes early
+    # Once glibc has freed a block this large, it keeps smaller ones between steps for reuse.
+    torch.empty(30_000_000, dtype=torch.uint8)
     progress = Progress(run)
     with stop_requests() as stop:
         saved = save_run(model, optimizers, run, flags.out)
