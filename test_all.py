@@ -9,6 +9,7 @@ import math
 import os
 import pickle
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -1345,3 +1346,19 @@ def test_the_scripts_share_sections_and_their_copies_are_identical():
         differing = {name for name in found.keys() & earlier.keys() if found[name] != earlier[name]}
         assert differing == set(names.split())
         earlier |= found
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_the_docs_name_real_functions_flags_and_files(page):
+    text = page.read_text(encoding="utf-8")
+    modules = {module.__name__: module for module in [*SCRIPTS, kmeans, metrics]}
+    for module, name in re.findall(rf"`({'|'.join(modules)})\.(?!py|json)(\w+)`", text):
+        assert hasattr(modules[module], name), name
+    for script, flags in re.findall(r"python (mssgan\w+|dmgan_ms)\.py([^`#\n]*)", text):
+        modules[script].parse_flags(shlex.split(flags))
+    for name, part in re.findall(r"python -m benchmarks\.(\w+) ?(\w*)", text):
+        assert f"[{part}" in (ROOT / f"benchmarks/{name}.py").read_text(encoding="utf-8")
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
