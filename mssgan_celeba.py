@@ -11,8 +11,8 @@ except that K-means sees an autoencoder's codes rather than pixels.
 
 The baselines of Table 2:
 
-    MGO-GAN   --guide orthogonal                 WGAN-GP   --loss wgan-gp --generators 1
-    BEGANv3   --loss beganv3 --generators 1      DCGAN     --networks paper --generators 1
+    MGO-GAN   --guide orthogonal             WGAN-GP   --generators 1 --loss wgan-gp
+    BEGANv3   --generators 1 --loss beganv3  DCGAN     --generators 1 --loss logistic --preset paper
 
 Shapes: N images, K generators, R rows per generator, B = R K rows per batch, Z noise.
 """
@@ -67,7 +67,7 @@ SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     "networks": ("fast", "paper", ("fast", "paper"), "layers of G and D"),
     "width": (16, 64, (1, 256), "base number of channels"),
     "noise": (64, 100, (1, 1024), "size of z*"),
-    "steps": (8000, None, (1, 10**8), "generator updates"),
+    "steps": (15_000, None, (1, 10**8), "generator updates"),
     "epochs": (None, 35, (1, 10**4), "or this many passes over the data"),
     "batch_size": (30, 128, (1, 1024), "reals per step and rank; the Gs share as many fakes"),
     "lr": (3e-3, 2e-4, (0.0, 1e3), "the generators' learning rate*"),

@@ -13,13 +13,13 @@ from benchmarks.runner import FIGURES, Job, finish, print_row, timed
 
 DEFAULT = Job(celeba.NAME, "", seed=0)
 TABLE_2 = {  # the steps give each row about the same time on the CPU of docs/speed.md
-    "MSSGAN": "--steps 1500",
-    "One generator": "--generators 1 --steps 1600",
-    "MGO-GAN": "--guide orthogonal --steps 1400",
-    "BEGANv3": "--loss beganv3 --generators 1 --steps 1000",
-    "WGAN-GP": "--loss wgan-gp --generators 1 --steps 1000",
+    "MSSGAN": "--steps 1200",
+    "One generator": "--generators 1 --steps 1300",
+    "MGO-GAN": "--guide orthogonal --steps 1100",
+    "BEGANv3": "--loss beganv3 --generators 1 --steps 650",
+    "WGAN-GP": "--loss wgan-gp --generators 1 --steps 900",
     "DCGAN": "--preset paper --generators 1 --loss logistic --width 16 --batch-size 30 "
-    "--autoencoder-steps 150 --guide-steps 1 --steps 1400",
+    "--autoencoder-steps 150 --guide-steps 1 --steps 1200",
 }
 ABLATIONS = ["--tied 0", "--loss jsd", "--temperature 1"]
 

@@ -1,6 +1,6 @@
 """The tables and figures of docs/dmgan.md: what lambda does, on shapes and on data/birds.
 
-python -m benchmarks.dmgan [default] [shapes] [birds] [sweep]
+python -m benchmarks.dmgan [shapes] [birds] [sweep]
 """
 
 import shutil
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dmgan_ms as dmgan
-from benchmarks.runner import FIGURES, Job, finish, mean_and_spread, print_row, timed
+from benchmarks.runner import FIGURES, Job, finish, mean_and_spread, print_row
 from mssgan_mnist import fit
 
 LAMBDAS = [0, 1, 1.5]
@@ -35,10 +35,6 @@ def figure_2(jobs: dict[float, Job], captions: list[str], name: str) -> None:
         ax = figure.add_subplot(1, len(jobs), i + 1, title=f"λ = {value}")
         dmgan.show_rows(ax, images, 6, captions if i == 0 else [])
     figure.savefig(FIGURES / name)
-
-
-def default() -> None:
-    print("{seconds:.0f} s, {memory:.2f} GB".format(**timed(SHAPES[1][0])))
 
 
 def shapes() -> None:
@@ -131,6 +127,6 @@ def sweep() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"default": default, "shapes": shapes, "birds": birds, "sweep": sweep}
+    parts = {"shapes": shapes, "birds": birds, "sweep": sweep}
     for part in sys.argv[1:] or parts:
         parts[part]()
