@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dmgan_ms as dmgan
-from benchmarks.runner import FIGURES, Job, finish, mean_and_spread, print_row
+from benchmarks.runner import FIGURES, Job, finish, mean_and_spread, print_row, timed
 from mssgan_mnist import fit
 
 LAMBDAS = [0, 1, 1.5]
@@ -38,6 +38,7 @@ def figure_2(jobs: dict[float, Job], captions: list[str], name: str) -> None:
 
 
 def shapes() -> None:
+    print("{seconds:.0f} s, {memory:.2f} GB".format(**timed(SHAPES[1][0])))
     finish(job for jobs in SHAPES.values() for job in jobs)
     forms = {"match": ".3f", "modes": ".1f", "diversity": ".3f", "r_precision": ".3f"}
     for value, jobs in SHAPES.items():
@@ -110,6 +111,7 @@ def print_birds(jobs: dict[float, Job]) -> None:
 
 
 def birds() -> None:
+    print("{seconds:.0f} s, {memory:.2f} GB".format(**timed(BIRDS)))
     print_birds({1: BIRDS})
     print({phase: round(seconds) for phase, seconds in BIRDS.summary()["seconds"].items()})
     run, model = BIRDS.load()
