@@ -934,7 +934,7 @@ def preview(model: Any, run: Run, out: Path, name: str = "preview.png") -> None:
         torch.manual_seed(0)
         captions, words = run["captions"][:8], run["settings"]["test_words"]
         images = generate(model, [caption for caption in captions for _ in range(8)], words)
-        with figure(out / name, run, (8.5, 6.8)) as ax:
+        with figure(out / name, run, (10, 6.8)) as ax:
             show_rows(ax, torch.stack([*images]), 8, captions)
 
 
