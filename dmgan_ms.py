@@ -62,6 +62,7 @@ SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     "lambda_kl": (1.0, 1.0, (0.0, 1e3), "weight of the conditioning augmentation's loss"),
     "lambda_damsm": (0.02, 5.0, (0.0, 1e3), "weight of the DAMSM loss"),
     "size": ("64", "256", ("32", "64", "128", "256"), "pixels a side at the last of three stages"),
+    "crop": (1.0, 64 / 76, (0.5, 1.0), "share of an image's shorter side that is kept*"),
     "width": (16, 64, (1, 128), "N, the generator's channels"),
     "width_d": (16, 32, (1, 128), "the discriminators' base number of channels*"),
     "gain": (4.0, 1.0, (0.0, 1e3), "multiplies the images that the discriminators see"),
@@ -116,6 +117,7 @@ class Example(NamedTuple):
     captions: list[str]
     label: int  # images of one class are not each other's mismatches
     box: tuple[float, ...] | None = None  # x, y, width, height
+    crop: float = 1  # share of the shorter side that is kept
 
 
 class Data(NamedTuple):
@@ -240,7 +242,7 @@ def load_data(path: Path | None, device: str) -> Data:
         found = f"found {len(train)} and {len(test)}"
         raise ValueError(f"need 2 training and 2 test images (20 in a plain folder), {found}")
     checksum = 0
-    for image, captions, label, box in train + test:
+    for image, captions, label, box, _ in train + test:
         if not captions:
             raise ValueError(f"{image} has no caption")
         size = image.stat().st_size if isinstance(image, Path) else 0
@@ -260,7 +262,7 @@ def read_square(example: Example, size: int, jitter: list[float] | None = None) 
         right, bottom = min(x + r, image.width), min(y + r, image.height)
         image = image.crop((max(x - r, 0), max(y - r, 0), right, bottom))
     across, down, mirror = jitter or (0.5, 0.5, 0)
-    side = min(image.size) * 64 / 76
+    side = min(image.size) * example.crop
     left, top = across * (image.width - side), down * (image.height - side)
     square = (left, top, left + side, top + side)
     image = image.resize((size, size), Image.Resampling.BILINEAR, square)
@@ -376,7 +378,8 @@ class Up(nn.Module):
         self.sums = nn.Buffer(torch.kron(sums, sums), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        kernel = (self.weight.flatten(2) @ self.sums.T).unflatten(2, (4, 4)).transpose(0, 1)
+        taps = self.weight.flatten(2).permute(1, 2, 0).contiguous()  # (inputs, 9, outputs)
+        kernel = (self.sums @ taps).unflatten(1, (4, 4)).movedim(3, 1)  # channels-last, like x
         return self.after(F.conv_transpose2d(x, kernel, stride=2, padding=1))
 
 
@@ -645,6 +648,8 @@ def pretrain_step(model: DMGAN, optimizer: Any, batch: Batch, epoch: int) -> Ten
 def train_both(model: DMGAN, data: Data, args: Args, run: Run, flags: Args) -> None:
     """Pre-train the encoders, unless that is done. Then train the GAN, with them frozen."""
     ranks, draw = int(os.environ.get("WORLD_SIZE", 1)), partial(draw_batch, data.train, model)
+    nets = model.generator, *model.discriminators, model.image_encoder
+    gan_step = sped_up(*nets) if flags.compile else train_step
 
     def pretrain(optimizers: list[Any], step: int) -> Tensor:
         batch = draw(48, model.image_encoder.size, args.damsm_words)
@@ -652,7 +657,7 @@ def train_both(model: DMGAN, data: Data, args: Args, run: Run, flags: Args) -> N
 
     def update(optimizers: list[Any], step: int) -> Tensor:
         batch = draw(args.batch_size, model.size, args.words)
-        return train_step(model, optimizers, batch, args, step)
+        return gan_step(model, optimizers, batch, args, step)
 
     if "pretraining" in run:
         print(f"Pre-training the encoders in {flags.out}", flush=True)
@@ -727,6 +732,25 @@ def set_rates(optimizers: list[Any], args: Args, left: float) -> None:
     scale = min(1, left / args.cooldown) if args.cooldown else 1
     optimizers[0].param_groups[0]["lr"] = args.lr * scale
     optimizers[1].param_groups[0]["lr"] = args.lr_d * max(scale, 0.5)
+
+
+def sped_up(*nets: nn.Module) -> Callable[..., Tensor]:
+    """train_step under --compile. On a GPU, small networks wait on kernel launches: so fuse their
+    kernels, replay them as CUDA graphs, and multiply in TF32."""
+    torch.set_float32_matmul_precision("high")
+    torch.compiler.set_stance("force_eager")  # previews and scores have shapes of their own
+    for net in nets:
+        net.forward = torch.compile(net.forward, mode="reduce-overhead", dynamic=False)
+
+    def update(model: Any, optimizers: list[Any], batch: Any, args: Args, step: int) -> Tensor:
+        # A gradient penalty differentiates twice, which compiled code cannot.
+        penalised = vars(args).get("penalty") and step % args.penalty_every == 0
+        stance = torch.compiler.set_stance("force_eager" if penalised else "default")
+        with stance, explained("--compile failed", "Leave it out"):
+            torch.compiler.cudagraph_mark_step_begin()
+            return train_step(model, optimizers, batch, args, step)
+
+    return update
 
 
 def train(
@@ -857,7 +881,7 @@ def inception_scores(model: DMGAN, data: Data, args: Args, flags: Args) -> dict[
         examples = getattr(data, split)
         rows = shuffled(len(examples))[:count].tolist()
         images = metrics.in_parallel(lambda i: read_square(examples[i], model.size), rows)
-        key = f"{NAME} {data.about['checksum']} {split} {model.size} {len(rows)}"
+        key = f"{NAME} {data.about['checksum']} {split} {model.size} {args.crop} {len(rows)}"
         return net.remembered(metrics.counted(images, len(rows), f"Inception, {split}"), key)
 
     real, other = features("test"), features("train")
@@ -1209,6 +1233,7 @@ def parse_flags(argv: list[str] | None) -> Args:
     best = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
     count = partial(parse_value, (1, 100_000))
     add("--device", default=best, help="(default: cuda, else mps, else cpu)")
+    add("--compile", action="store_true", help="torch.compile and TF32; not yet timed on a GPU")
     add("--data", type=Path, metavar="PATH", help=DATA_HELP)
     add("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
     add("--checkpoint-every", type=count, metavar="STEPS", help="(default: every 30 seconds)")
@@ -1263,6 +1288,8 @@ def execute(flags: Args) -> None:
     if flags.sample:
         return save_samples(model, run, flags)
 
+    for examples in (data.train, data.test):
+        examples[:] = [example._replace(crop=args.crop) for example in examples]
     if not saved:
         model = model or new_model(data, args, run, flags)
         run["captions"] = pick(data.test, 100)[1]

@@ -237,7 +237,8 @@ class Generators(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         x = self.stem(z.flatten(1)).contiguous(memory_format=torch.channels_last)
-        return self.body(x).reshape(-1, 3, 64, 64)
+        # reshape() makes the same copy, but compiled code can mistake it for a view.
+        return self.body(x).clone(memory_format=torch.contiguous_format).view(-1, 3, 64, 64)
 
 
 class Encoder(nn.Module):
@@ -579,6 +580,25 @@ def set_rates(optimizers: list[Any], args: Args, left: float) -> None:
     scale = min(1, left / args.cooldown) if args.cooldown else 1
     optimizers[0].param_groups[0]["lr"] = args.lr * scale
     optimizers[1].param_groups[0]["lr"] = args.lr_d * max(scale, 0.5)
+
+
+def sped_up(*nets: nn.Module) -> Callable[..., Tensor]:
+    """train_step under --compile. On a GPU, small networks wait on kernel launches: so fuse their
+    kernels, replay them as CUDA graphs, and multiply in TF32."""
+    torch.set_float32_matmul_precision("high")
+    torch.compiler.set_stance("force_eager")  # previews and scores have shapes of their own
+    for net in nets:
+        net.forward = torch.compile(net.forward, mode="reduce-overhead", dynamic=False)
+
+    def update(model: Any, optimizers: list[Any], batch: Any, args: Args, step: int) -> Tensor:
+        # A gradient penalty differentiates twice, which compiled code cannot.
+        penalised = vars(args).get("penalty") and step % args.penalty_every == 0
+        stance = torch.compiler.set_stance("force_eager" if penalised else "default")
+        with stance, explained("--compile failed", "Leave it out"):
+            torch.compiler.cudagraph_mark_step_begin()
+            return train_step(model, optimizers, batch, args, step)
+
+    return update
 
 
 def train(
@@ -1011,6 +1031,7 @@ def parse_flags(argv: list[str] | None) -> Args:
     best = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
     count = partial(parse_value, (1, 100_000))
     add("--device", default=best, help="(default: cuda, else mps, else cpu)")
+    add("--compile", action="store_true", help="torch.compile and TF32; not yet timed on a GPU")
     add("--data", type=Path, metavar="PATH", help=DATA_HELP)
     add("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
     add("--checkpoint-every", type=count, metavar="STEPS", help="(default: every 30 seconds)")
@@ -1067,8 +1088,9 @@ def execute(flags: Args) -> None:
         run["seconds"]["offline"] = time.monotonic() - start
     if not flags.evaluate:
         print(f"Training in {flags.out}", flush=True)
-        update = lambda opts, step: train_step(model, opts, data.x, args, step)  # noqa: E731
-        train(model, update, args, run, flags)
+        nets = model.generators, model.discriminator, model.guide
+        update = sped_up(*nets) if flags.compile else train_step
+        train(model, lambda opts, step: update(model, opts, data.x, args, step), args, run, flags)
     if RANK == 0:
         finish(model, data, args, run, flags)
 

@@ -523,6 +523,25 @@ def set_rates(optimizers: list[Any], args: Args, left: float) -> None:
     optimizers[1].param_groups[0]["lr"] = args.lr_d * max(scale, 0.5)
 
 
+def sped_up(*nets: nn.Module) -> Callable[..., Tensor]:
+    """train_step under --compile. On a GPU, small networks wait on kernel launches: so fuse their
+    kernels, replay them as CUDA graphs, and multiply in TF32."""
+    torch.set_float32_matmul_precision("high")
+    torch.compiler.set_stance("force_eager")  # previews and scores have shapes of their own
+    for net in nets:
+        net.forward = torch.compile(net.forward, mode="reduce-overhead", dynamic=False)
+
+    def update(model: Any, optimizers: list[Any], batch: Any, args: Args, step: int) -> Tensor:
+        # A gradient penalty differentiates twice, which compiled code cannot.
+        penalised = vars(args).get("penalty") and step % args.penalty_every == 0
+        stance = torch.compiler.set_stance("force_eager" if penalised else "default")
+        with stance, explained("--compile failed", "Leave it out"):
+            torch.compiler.cudagraph_mark_step_begin()
+            return train_step(model, optimizers, batch, args, step)
+
+    return update
+
+
 def train(model: MSSGAN, x: Tensor, args: Args, run: Run, flags: Args) -> None:
     """Repeat train_step from where the run stands, with a log, previews and checkpoints."""
     optimizers, steps, log = make_optimizers(model, args), run["steps"], run["log"]
@@ -533,12 +552,13 @@ def train(model: MSSGAN, x: Tensor, args: Args, run: Run, flags: Args) -> None:
         torch.set_rng_state(run["rng"])  # and the CPU with exactly the same
     totals = run["totals"] = run["totals"].to(x.device)  # the losses since the last log row
     previews = {round(steps * (i / 30) ** 2 + 5, -1) for i in range(30)}  # most change comes early
-    progress = Progress(run)
+    nets = model.generators, model.discriminator, model.guide
+    update, progress = sped_up(*nets) if flags.compile else train_step, Progress(run)
     with stop_requests() as stop:
         saved = save_run(model, optimizers, run, flags.out)
         for step in range(run["step"] + 1, steps + 1):
             set_rates(optimizers, args, left=1 - (step - 1) / steps)
-            totals += train_step(model, optimizers, x, args, step - 1)
+            totals += update(model, optimizers, x, args, step - 1)
             run["step"] = step
             if step % 50 == 0 or step == steps:  # reading a GPU's numbers makes it wait
                 check_finite([totals], run)
@@ -879,6 +899,7 @@ def parse_flags(argv: list[str] | None) -> Args:
     best = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
     count = partial(parse_value, (1, 500_000))
     add("--device", default=best, help="(default: cuda, else mps, else cpu)")
+    add("--compile", action="store_true", help="torch.compile and TF32; not yet timed on a GPU")
     add("--data", type=Path, metavar="PATH", help=DATA_HELP)
     add("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
     add("--checkpoint-every", type=count, metavar="STEPS", help="(default: every 30 seconds)")

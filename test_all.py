@@ -557,14 +557,18 @@ def test_the_generator_equals_its_plain_layers_with_their_gradients():
     torch.testing.assert_close(*results)
 
 
+def captioned_batch(device):
+    parts = normal(3, 3, 32, 32).tanh(), TOKENS, torch.arange(3)
+    return dmgan.Batch(*(part.to(device) for part in parts))
+
+
 def dmgan_step(flags, device="cpu"):
     """The model after a step of pre-training and a step of training, and the latter's losses."""
     model, args = build(dmgan, f"{SMALL_DMGAN} {flags}")
     optimizers = dmgan.make_optimizers(model.to(device), args)
     for optimizer in optimizers:
         optimizer.param_groups[0]["fused"] = device != "meta"
-    parts = normal(3, 3, 32, 32).tanh(), TOKENS, torch.arange(3)
-    batch = dmgan.Batch(*(part.to(device) for part in parts))
+    batch = captioned_batch(device)
     dmgan.pretrain_step(model, optimizers[2], batch, 0)
     return model, dmgan.train_step(model, optimizers, batch, args, 0)
 
@@ -609,6 +613,35 @@ def test_a_step_stays_on_the_device(script, flags, preset, device):
         after = dict(model.named_parameters())
         moved = {n.split(".")[0] for n in before if not torch.equal(before[n], after[n])}
         assert losses.isfinite().all() and moved - {"average"} == {"generators", "discriminator"}
+
+
+@on_devices
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_compiled_steps_equal_eager_ones_with_their_penalties(script, device, monkeypatch):
+    graphs, real_compile = [], torch.compile
+
+    def backend(graph, inputs):  # as strict as the real one about second derivatives, and quicker
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    if device == "cpu":
+        monkeypatch.setattr(torch, "compile", lambda f, **_: real_compile(f, backend=backend))
+    monkeypatch.setattr(torch, "set_float32_matmul_precision", lambda _: None)
+    losses = []
+    for compiled in (False, True):
+        if script is dmgan:
+            (model, args), x = build(dmgan, SMALL_DMGAN), captioned_batch(device)
+            nets = model.generator, model.discriminators[0]
+        else:
+            model, args = build(script, "--width 4 --batch-size 8 --steps 4 --penalty-every 2")
+            nets, x = (model.generators, model.discriminator), POINTS[script].to(device)
+        optimizers = script.make_optimizers(model.to(device), args)
+        with torch.compiler.set_stance("default"):
+            update = script.sped_up(*nets) if compiled else script.train_step
+            losses.append([update(model, optimizers, x, args, step) for step in range(4)])
+    torch.compiler.reset()
+    assert device != "cpu" or len(graphs) >= 2
+    torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-4)
 
 
 def test_the_wasserstein_critic_has_no_batch_norm():
@@ -823,6 +856,20 @@ def test_attribute_files(form, tmp_path):
     assert torch.equal(values, torch.eye(20, 40))
     file.write_bytes(file.read_bytes()[:-30])
     assert "000.jpg" in refusal(celeba, "--data", tmp_path / "faces", "--attributes")
+
+
+@pytest.mark.parametrize(("crop", "brightness"), [(1, 0.25), (0.5, 1)])
+def test_crop_keeps_its_share_of_the_image(crop, brightness, tmp_path, monkeypatch, unscored):
+    image, seen = Image.new("L", (128, 128)), []
+    image.paste(255, (32, 32, 96, 96))
+    for file in save_pictures(tmp_path / "data", 20).glob("*.png"):
+        image.save(file)
+    monkeypatch.setattr(
+        dmgan, "train_both", lambda _, data, *__: seen.extend(data.train + data.test)
+    )
+    dmgan.main([f"--data={tmp_path / 'data'}", f"--crop={crop}", f"--out={tmp_path / 'run'}"])
+    means = [float(dmgan.read_square(example, 64).float().mean()) / 255 for example in seen]
+    assert means == approx([brightness] * 20, abs=0.02)
 
 
 def test_cub_is_split_by_class_and_cropped_to_the_bird(tmp_path):
@@ -1346,6 +1393,20 @@ def test_the_scripts_share_sections_and_their_copies_are_identical():
         differing = {name for name in found.keys() & earlier.keys() if found[name] != earlier[name]}
         assert differing == set(names.split())
         earlier |= found
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_networks_and_losses_need_only_the_imports(script):
+    source = Path(script.__file__).read_text(encoding="utf-8")
+    head, *sections = re.split(r"^(?=# ---- )", source, flags=re.MULTILINE)
+    for section in (s for s in sections if s.startswith(("# ---- Networks", "# ---- Losses"))):
+        exec(head + section, pasted := {})
+        nodes = list(ast.walk(ast.parse(section)))
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+        bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+        bound |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        assert names and {node.id for node in names} <= {*bound, *pasted, *pasted["__builtins__"]}
 
 
 @pytest.mark.parametrize(

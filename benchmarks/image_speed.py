@@ -1,6 +1,6 @@
 """Time the image code: FID beside pytorch-fid, DM-GAN's generator beside a plain one, and loading.
 
-pip install -e ".[benchmarks]" && python -m benchmarks.image_speed [fid] [generator] [loading]
+pip install -e ".[benchmarks]" && python -m benchmarks.image_speed [loading] [fid] [generator]
 """
 
 import io
@@ -95,6 +95,7 @@ def time_loading() -> None:
 
 
 if __name__ == "__main__":
-    parts: dict[str, Any] = {"fid": time_fid, "generator": time_generator, "loading": time_loading}
+    # Loading comes first: a child process starts with its parent's peak memory on record.
+    parts: dict[str, Any] = {"loading": time_loading, "fid": time_fid, "generator": time_generator}
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -90,15 +90,19 @@ def time_frechet() -> None:
         print(f"| {count:,} x 2048 a side | {cells} |", flush=True)
 
 
-def some_steps(script: ModuleType, k: int) -> Callable[[int], None]:
-    args = script.Args(**script.new_run(script.parse_flags(["--generators", str(k)]))["settings"])
+def settings(script: ModuleType, flags: str) -> Any:
+    return script.Args(**script.new_run(script.parse_flags(flags.split()))["settings"])
+
+
+def some_steps(script: ModuleType, flags: str, steps: int = 40) -> Callable[[int], None]:
+    args = settings(script, flags)
     x = script.load_data(getattr(script, "BUNDLED", None), "cpu").x[:2000]
     model = script.offline_step(x, args, {})
     optimizers = script.make_optimizers(model, args)
     script.set_rates(optimizers, args, left=1)
 
     def run(_: int) -> None:
-        for step in range(40):
+        for step in range(steps):
             script.train_step(model, optimizers, x, args, step)
 
     return run
@@ -107,7 +111,7 @@ def some_steps(script: ModuleType, k: int) -> Callable[[int], None]:
 def time_steps() -> None:
     cases = [(mssgan_mnist, (1, 2, 8)), (mssgan_gaussians, (1, 16)), (mssgan_celeba, (1, 5))]
     for script, counts in cases:
-        seconds, _ = race([some_steps(script, k) for k in counts], rounds=5)
+        seconds, _ = race([some_steps(script, f"--generators {k}") for k in counts], rounds=5)
         for k, time_k in zip(counts, seconds, strict=True):
             print(f"| {script.NAME} | {k} | {25 * time_k:.1f} ms | {time_k / seconds[0]:.2f}x |")
 
