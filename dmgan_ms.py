@@ -65,7 +65,7 @@ SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     "crop": (1.0, 64 / 76, (0.5, 1.0), "share of an image's shorter side that is kept*"),
     "width": (16, 64, (1, 128), "N, the generator's channels"),
     "width_d": (16, 32, (1, 128), "the discriminators' base number of channels*"),
-    "gain": (4.0, 1.0, (0.0, 1e3), "multiplies the images that the discriminators see"),
+    "gain": (16.0, 1.0, (0.0, 1e3), "multiplies the images that the discriminators see"),
     "blocks": (1, 2, (1, 8), "residual blocks in each memory stage*"),
     "noise": (32, 100, (1, 1024), "size of z, and of the condition c*"),
     "text_width": (32, 128, (1, 512), "the LSTM's size in each direction: D / 2"),
@@ -75,10 +75,10 @@ SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
     "damsm_words": (18, 18, (1, 100), "the same in pre-training*"),
     "test_words": (25, 25, (1, 100), "the same in evaluation*"),
     "damsm_steps": (1500, 36_800, (1, 10**8), "pre-training; 36,800 is 200 epochs of CUB*"),
-    "steps": (10_000, None, (1, 10**8), "generator updates"),
+    "steps": (16_000, None, (1, 10**8), "generator updates"),
     "epochs": (None, 600, (1, 10**4), "or this many passes over the images"),
     "batch_size": (8, 5, (2, 256), "captions per step and rank; each is drawn twice"),
-    "lr": (8e-4, 2e-4, (0.0, 1e3), "the generator's learning rate"),
+    "lr": (2e-3, 2e-4, (0.0, 1e3), "the generator's learning rate"),
     "lr_d": (2e-3, 2e-4, (0.0, 1e3), "the discriminators' learning rate"),
     "adam_beta1": (0.0, 0.5, (0.0, 0.9999), "Adam's momentum"),
     "adam_beta2": (0.99, 0.999, (0.0, 0.9999), "Adam's memory of gradient sizes"),
@@ -90,7 +90,7 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, kind of data): o
     ("paper", "coco"): {"lambda_damsm": 50.0, "blocks": 3, "batch_size": 8, "epochs": 120}
     | {"words": 12, "damsm_words": 15, "test_words": 20, "damsm_steps": 172_400},
     ("fast", "shapes"): {"size": "32", "steps": 3000, "damsm_steps": 300, "width_d": 8, "noise": 8}
-    | {"lr": 0.015, "lr_d": 0.004, "lambda_damsm": 0.1, "average": 200}
+    | {"lr": 0.015, "lr_d": 0.004, "lambda_damsm": 0.1, "average": 200, "gain": 4.0}
     | {"words": 4, "damsm_words": 4, "test_words": 4},
 }
 NAME, FORMAT = "dmgan_ms", 1  # stamped on checkpoints
