@@ -200,6 +200,7 @@ class Up(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         kernel = (self.weight @ self.sums.T).unflatten(2, (4, 4))
+        kernel = kernel.contiguous(memory_format=torch.channels_last)  # like x
         return F.conv_transpose2d(x, kernel, stride=2, padding=1, groups=self.groups)
 
 
@@ -237,8 +238,7 @@ class Generators(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         x = self.stem(z.flatten(1)).contiguous(memory_format=torch.channels_last)
-        # reshape() makes the same copy, but compiled code can mistake it for a view.
-        return self.body(x).clone(memory_format=torch.contiguous_format).view(-1, 3, 64, 64)
+        return self.body(x).reshape(-1, 3, 64, 64)
 
 
 class Encoder(nn.Module):
