@@ -99,7 +99,7 @@ def measure(name: str, times: int) -> dict[str, float]:
         with redirect_stdout(terminal := Terminal()):
             script.main([*FLAGS[name].split(), "--data", data, *out])
             timed(script.main, "`--sample`")(["--sample", str(500 * times), *out])
-    seconds = {row: np.mean(s) if row.startswith("A ") else sum(s) for row, s in calls.items()}
+    seconds = {row: sum(s) / (len(s) if row.startswith("A ") else 1) for row, s in calls.items()}
     return seconds | {"Longest silence": np.diff(terminal.times).max()}
 
 
