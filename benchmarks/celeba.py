@@ -71,6 +71,7 @@ def table2() -> None:
 
 def ablations() -> None:
     jobs = {f"`{flags}`": short(f"{flags} {TABLE_2['MSSGAN']}") for flags in ABLATIONS}
+    jobs |= {f"`{flags}`, full length": Job(celeba.NAME, flags, seed=0) for flags in ABLATIONS[:2]}
     finish(jobs.values())
     for name, job in jobs.items():
         print_scores(name, job)
