@@ -116,7 +116,7 @@ class Example(NamedTuple):
     image: Path | Image.Image  # a file is read each time that it is needed
     captions: list[str]
     label: int  # images of one class are not each other's mismatches
-    box: tuple[float, ...] | None = None  # x, y, width, height
+    box: tuple[int, ...] | None = None  # x, y, width, height
     crop: float = 1  # share of the shorter side that is kept
 
 
@@ -181,12 +181,15 @@ def read_cub(files: list[Path], boxes_file: Path) -> tuple[list[Example], list[E
     splits: tuple[list[Example], list[Example]] = ([], [])
     listing = need(named, f"{boxes_file.parent.name}/images.txt".lower(), "images.txt")
     for line in read_lines(listing):
-        number, name = line.lower().replace("\\", "/").split(maxsplit=1)
-        if len(box := boxes.get(number, [])) != 4:
-            raise ValueError(f"{boxes_file} has no line `{number} x y width height`")
-        text, label = name.rsplit(".", 1)[0] + ".txt", int(name.split(".")[0])
+        try:
+            number, name = line.lower().replace("\\", "/").split(maxsplit=1)
+            text, label = name.rsplit(".", 1)[0] + ".txt", int(name.split(".")[0])
+            x, y, w, h = (int(float(value)) for value in boxes[number])
+        except (ValueError, KeyError, OverflowError):
+            wanted = f"`id 001.class/name.jpg`, with `id x y width height` in {boxes_file.name}"
+            raise ValueError(f"images.txt has {line[:80]!r}; each line must be {wanted}") from None
         captions = read_lines(need(named, text, f"the caption file {text}"))[:10]
-        example = Example(need(named, name, name), captions, label, tuple(map(float, box)))
+        example = Example(need(named, name, name), captions, label, (x, y, w, h))
         splits[label in CUB_TEST_CLASSES].append(example)
     return splits
 
@@ -208,7 +211,7 @@ def read_coco(files: list[Path], year: str) -> list[list[Example]]:
                 [Example(need(named, f, f), captions[i][:5], i) for i, f in images.items()]
             )
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{name}: {error!r}") from error
+            raise ValueError(f"{name}: {type(error).__name__}, {error}") from error
     return splits
 
 
@@ -257,8 +260,10 @@ def read_square(example: Example, size: int, jitter: list[float] | None = None) 
         return pil_to_tensor(example.image.resize((size, size), Image.Resampling.BILINEAR))
     image = metrics.read_image(example.image, least=None if example.box else 2 * size)
     if example.box:  # the bird, with a margin
-        x, y, w, h = map(int, example.box)
+        x, y, w, h = example.box
         x, y, r = x + w // 2, y + h // 2, int(0.75 * max(w, h))
+        if not (r > 0 and 0 <= x < image.width and 0 <= y < image.height):
+            raise ValueError(f"the box of {example.image} is empty or outside the image")
         right, bottom = min(x + r, image.width), min(y + r, image.height)
         image = image.crop((max(x - r, 0), max(y - r, 0), right, bottom))
     across, down, mirror = jitter or (0.5, 0.5, 0)
@@ -1258,10 +1263,10 @@ def parse_flags(argv: list[str] | None) -> Args:
 def report(result: dict[str, Any]) -> None:
     print(result["method"])
     if "model" in result:
-        print(f"{'':16}{'model':>10}{'real':>10}")
+        print(f"{'':16}{'model':>12}{'real':>12}")
         for name, value in result["model"].items():
             if isinstance(value, int | float):  # lists are left to metrics.json
-                print(f"{name:16}{value:10.4g}{result['real'][name]:10.4g}")
+                print(f"{name:16}{value:12.4g}{result['real'][name]:12.4g}")
     for i, row in enumerate(result.get("generators", [])):
         line = "{share:.1%} of the samples, {inside:.1%} inside its subspace".format(**row)
         print(f"Generator {i}: {line}{row['fault'] and '. WARNING: it ' + row['fault']}")

@@ -886,6 +886,10 @@ def test_cub_is_split_by_class_and_cropped_to_the_bird(tmp_path):
         (2, "bird b", 10), (3, "bird c", 10), (1, "bird a", 10), (4, "bird d", 10),
     ]  # fmt: skip
     assert dmgan.read_square(data.train[0], 8).min() > 240
+    for box in ("0 0 0 0", "900 9 5 5", "nan 1 1 1", "1 1 inf 1", "1 2 3"):
+        save(tmp_path / "CUB/bounding_boxes.txt", "".join(f"{i} {box}\n" for i in range(4)))
+        assert re.search(r"Train/b\.jpg is empty|Test/a\.jpg'", refusal(dmgan, "--data", tmp_path))
+    save(tmp_path / "CUB/bounding_boxes.txt", "".join(f"{i} 1 1 9 9\n" for i in range(4)))
     (tmp_path / "text_c10/003.Train/c.txt").unlink()
     assert "c.txt is missing" in refusal(dmgan, "--data", tmp_path)
 
