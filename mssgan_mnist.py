@@ -922,10 +922,10 @@ def parse_flags(argv: list[str] | None) -> Args:
 def report(result: dict[str, Any]) -> None:
     print(result["method"])
     if "model" in result:
-        print(f"{'':16}{'model':>10}{'real':>10}")
+        print(f"{'':16}{'model':>12}{'real':>12}")
         for name, value in result["model"].items():
             if isinstance(value, int | float):  # lists are left to metrics.json
-                print(f"{name:16}{value:10.4g}{result['real'][name]:10.4g}")
+                print(f"{name:16}{value:12.4g}{result['real'][name]:12.4g}")
     for i, row in enumerate(result.get("generators", [])):
         line = "{share:.1%} of the samples, {inside:.1%} inside its subspace".format(**row)
         print(f"Generator {i}: {line}{row['fault'] and '. WARNING: it ' + row['fault']}")
