@@ -131,6 +131,7 @@ def load_data(path: Path | None, device: str) -> Data:
     files = metrics.find_files(path)
     if not 20 <= len(files) <= MAX_IMAGES:
         raise ValueError(f"need 20 to {MAX_IMAGES:,} images, found {len(files):,}")
+    print(f"Reading {len(files):,} images", flush=True)
     x = np.empty((len(files), 3, 64, 64), np.uint8)
     images = metrics.in_parallel(read_square, files)
     for i, image in enumerate(metrics.counted(images, len(x), "Reading")):

@@ -624,6 +624,7 @@ def check_generators(model: MSSGAN, x: Tensor, held: bool, seed: int) -> list[di
 def train_scorer(data: Data) -> tuple[Encoder, float]:
     """The digit classifier of section 2.4.2, and its accuracy. Every run gets the same one."""
     assert data.labels is not None
+    print("Training the scorer", flush=True)
     torch.manual_seed(0)
     net = Encoder(32, data.x.shape[1], len(data.classes)).to(data.x.device)
     return net, fit_classifier(net, pixels(data.x), data.labels, min(1500, len(data.x) // 5))
@@ -632,7 +633,9 @@ def train_scorer(data: Data) -> tuple[Encoder, float]:
 @torch.no_grad()
 def embed(scorer: Encoder, x: Tensor) -> tuple[Tensor, Tensor]:
     """The scorer's features, (N, 128), and the class that it sees in each image, (N,)."""
-    features = torch.cat([scorer.features(pixels(part)) for part in x.split(256)])
+    print(f"Features of {len(x):,} images", flush=True)
+    parts = metrics.counted(x.split(256), math.ceil(len(x) / 256), "Batch")
+    features = torch.cat([scorer.features(pixels(part)) for part in parts])
     return features, scorer.head(features).argmax(dim=1)
 
 
