@@ -12,7 +12,7 @@ import mssgan_celeba as celeba
 from benchmarks.runner import FIGURES, Job, finish, print_row, timed
 
 DEFAULT = Job(celeba.NAME, "", seed=0)
-TABLE_2 = {  # the steps give each row about the same time on the CPU of docs/speed.md
+TABLE_2 = {  # the steps give each row about the same time on a CPU
     "MSSGAN": "--steps 1200",
     "One generator": "--generators 1 --steps 1300",
     "MGO-GAN": "--guide orthogonal --steps 1100",
