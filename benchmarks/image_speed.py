@@ -74,7 +74,7 @@ def time_generator(batch: int = 4) -> None:
         torch.stack([image.square().mean() for image in images]).sum().backward()
         return images[-1].detach()
 
-    (a, b), (x, y) = race([partial(both_ways, net) for net in (ours, plain)], rounds=3)
+    (a, b), (x, y) = race([partial(both_ways, net) for net in (ours, plain)], rounds=15)
     error = (x[0] - y[0]).abs().max()
     print_row(f"batch {batch}", f"{a:.2f} s", f"{b:.2f} s ({b / a:.2f}x)", f"{error:.0e}")
 
