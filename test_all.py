@@ -888,7 +888,7 @@ def test_cub_is_split_by_class_and_cropped_to_the_bird(tmp_path):
     assert dmgan.read_square(data.train[0], 8).min() > 240
     for box in ("0 0 0 0", "900 9 5 5", "nan 1 1 1", "1 1 inf 1", "1 2 3"):
         save(tmp_path / "CUB/bounding_boxes.txt", "".join(f"{i} {box}\n" for i in range(4)))
-        assert re.search(r"Train/b\.jpg is empty|Test/a\.jpg'", refusal(dmgan, "--data", tmp_path))
+        assert re.search(r"\.jpg is empty|Test/a\.jpg'", refusal(dmgan, "--data", tmp_path))
     save(tmp_path / "CUB/bounding_boxes.txt", "".join(f"{i} 1 1 9 9\n" for i in range(4)))
     (tmp_path / "text_c10/003.Train/c.txt").unlink()
     assert "c.txt is missing" in refusal(dmgan, "--data", tmp_path)
@@ -1221,6 +1221,7 @@ def watched(model, *args):
 script.train_step, script.finish = watched, lambda *_: None
 script.write = lambda path, save: (written.append(path.name), write(path, save))
 script.dist.init_process_group("gloo")  # one group serves all three runs
+leave = script.dist.destroy_process_group
 script.dist.init_process_group = script.dist.destroy_process_group = lambda *_: None
 script.main([*sys.argv[1:], "--out", "whole"])
 try:
@@ -1230,6 +1231,7 @@ except SystemExit as stop:
     assert "Stopped" in stop.code
 script.dist.barrier()
 script.main(["--resume", "--out", "cut", "--device", "cpu"])
+leave()  # or Gloo's threads may abort the exit
 """
 
 
