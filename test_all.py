@@ -1094,6 +1094,31 @@ def test_evaluate_repeats_the_scores_from_moved_data(project, tmp_path):
     assert a["scores"] == b["scores"]
 
 
+RELEASED = {  # the runs in test_fixtures/format1.zip: each one's script and data
+    "gaussians": (gaussians, "points.npy"),
+    "mnist": (mnist, "digits.npz"),
+    "celeba": (celeba, "pictures"),
+    "celeba_offline": (celeba, "pictures"),
+    "dmgan": (dmgan, "pictures"),
+    "dmgan_pretraining": (dmgan, "pictures"),
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_runs_of_format_1_sample_and_resume(name, tmp_path):
+    shutil.unpack_archive(ROOT / "test_fixtures/format1.zip", tmp_path)
+    (script, data), out = RELEASED[name], tmp_path / name
+    expected, flags = np.load(out / "expected.npz"), ["--out", str(out), "--device", "cpu"]
+    if "samples" in expected:
+        script.main(["--sample", "2", *flags])
+        samples = np.load(out / "samples.npz")["samples"].astype(float)
+        assert samples == approx(expected["samples"], abs=1e-5 if script is gaussians else 1)
+    script.main(["--resume", "--data", str(tmp_path / data), *flags])
+    log = np.loadtxt(out / "log.csv", delimiter=",", skiprows=1)
+    assert log == approx(expected["log"], rel=0.02)  # rounding differs between machines
+    assert json.loads((out / "metrics.json").read_text())["step"] == 8
+
+
 def test_a_saved_run_is_protected(project, tmp_path):
     script, out = project.script, project.finished
     before = {file: file.read_bytes() for file in out.iterdir()}
