@@ -772,7 +772,7 @@ def train(
     torch.empty(30_000_000, dtype=torch.uint8)
     progress = Progress(run)
     with stop_requests() as stop:
-        saved = save_run(model, optimizers, run, flags.out)
+        next_save = save_run(model, optimizers, run, flags.out)
         for step in range(run["step"] + 1, steps + 1):
             torch.manual_seed(hash((args.seed, RANK, step)))  # other batches on each rank
             set_rates(optimizers, args, left=1 - (step - 1) / steps)
@@ -789,9 +789,9 @@ def train(
             if dist.is_initialized():  # if one rank is told to stop, all do, at the same step
                 dist.all_reduce(stopping)
             every = flags.checkpoint_every
-            due = step % every == 0 if every else time.monotonic() - saved > 30
+            due = step % every == 0 if every else time.monotonic() > next_save
             if stopping or due or step == steps:
-                saved = save_run(model, optimizers, run, flags.out)
+                next_save = save_run(model, optimizers, run, flags.out)
             if stopping:
                 raise KeyboardInterrupt
 
@@ -1093,7 +1093,8 @@ def check_finite(tensors: list[Tensor], run: Run) -> None:
 
 
 def save_run(model: nn.Module | None, optimizers: list[Any], run: Run, out: Path) -> float:
-    """Write checkpoint.pt and log.csv, and return the time."""
+    """Write checkpoint.pt and log.csv, and return the time at which the next save is due."""
+    start = time.monotonic()
     if model is not None:
         run["model"] = model.state_dict()
         run["optimizers"] = [optimizer.state_dict() for optimizer in optimizers]
@@ -1103,7 +1104,8 @@ def save_run(model: nn.Module | None, optimizers: list[Any], run: Run, out: Path
         write(out / "checkpoint.pt", partial(torch.save, run))
         table = "".join(",".join(map(str, row)) + "\n" for row in [["step", *LOGGED], *run["log"]])
         write(out / "log.csv", lambda file: file.write(table.encode()))
-    return time.monotonic()
+    now = time.monotonic()
+    return now + max(30, 20 * (now - start))  # saving takes at most a twentieth of a run
 
 
 def new_run(flags: Args, *cases: str) -> Run:
@@ -1235,13 +1237,12 @@ def parse_flags(argv: list[str] | None) -> Args:
         text, parse = f"{meaning} ({'; '.join(notes)})", partial(parse_value, allowed)
         form = "|".join(allowed) if isinstance(allowed[0], str) else "N"
         add("--" + name.replace("_", "-"), type=parse, default=unset, metavar=form, help=text)
-    best = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
     count = partial(parse_value, (1, 100_000))
-    add("--device", default=best, help="(default: cuda, else mps, else cpu)")
+    add("--device", default=metrics.best_device(), help="(default: %(default)s)")
     add("--compile", action="store_true", help="torch.compile and TF32; not yet timed on a GPU")
     add("--data", type=Path, metavar="PATH", help=DATA_HELP)
     add("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
-    add("--checkpoint-every", type=count, metavar="STEPS", help="(default: every 30 seconds)")
+    add("--checkpoint-every", type=count, metavar="STEPS", help="(default: about every 30 s)")
     add("--network", choices=metrics.NETWORKS, default="torchvision", help="(default: torchvision)")
     add_own_flags(add)
     add = parser.add_mutually_exclusive_group().add_argument

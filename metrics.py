@@ -372,6 +372,17 @@ class Source(NamedTuple):
     statistics: Gaussian | None = None
 
 
+def best_device() -> str:
+    """CUDA, else MPS, else the CPU."""
+    if torch.cuda.is_available():
+        return "cuda"
+    # On MPS, older versions give BatchNorm wrong gradients when channels come last in memory:
+    # github.com/pytorch/pytorch/issues/175189.
+    if torch.mps.is_available() and torch.__version__ >= "2.14.1":
+        return "mps"
+    return "cpu"
+
+
 def open_source(path: Path, network: str | None) -> Source:
     """A folder of images, an .npz of `samples`, or an .npz of `mu` and `sigma`."""
     if path.is_dir():
@@ -436,8 +447,7 @@ def main(argv: list[str] | None = None) -> None:
     add("fake", type=Path, nargs="?", help="the same")
     add("--network", choices=NETWORKS, help="(default: torchvision)")
     add("--save", type=Path, metavar="FILE", help="write REAL's statistics, in pytorch-fid's form")
-    best = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
-    add("--device", default=best, help="(default: cuda, else mps, else cpu)")
+    add("--device", default=best_device(), help="(default: %(default)s)")
     flags = parser.parse_args(argv)
     if not (flags.fake or flags.save):
         sys.exit("error: give FAKE, or --save FILE")

@@ -555,7 +555,7 @@ def train(model: MSSGAN, x: Tensor, args: Args, run: Run, flags: Args) -> None:
     nets = model.generators, model.discriminator, model.guide
     update, progress = sped_up(*nets) if flags.compile else train_step, Progress(run)
     with stop_requests() as stop:
-        saved = save_run(model, optimizers, run, flags.out)
+        next_save = save_run(model, optimizers, run, flags.out)
         for step in range(run["step"] + 1, steps + 1):
             set_rates(optimizers, args, left=1 - (step - 1) / steps)
             totals += update(model, optimizers, x, args, step - 1)
@@ -568,10 +568,10 @@ def train(model: MSSGAN, x: Tensor, args: Args, run: Run, flags: Args) -> None:
                 preview(model, run, flags.out)
             progress.update()
             every = flags.checkpoint_every
-            due = step % every == 0 if every else time.monotonic() - saved > 30
+            due = step % every == 0 if every else time.monotonic() > next_save
             if stop or due or step == steps:
                 stopping = bool(stop)  # one that arrives during the save is met a step later
-                saved = save_run(model, optimizers, run, flags.out)
+                next_save = save_run(model, optimizers, run, flags.out)
                 if stopping:
                     raise KeyboardInterrupt
 
@@ -819,7 +819,8 @@ def check_finite(tensors: list[Tensor], run: Run) -> None:
 
 
 def save_run(model: MSSGAN, optimizers: list[Any], run: Run, out: Path) -> float:
-    """Write checkpoint.pt and log.csv, and return the time."""
+    """Write checkpoint.pt and log.csv, and return the time at which the next save is due."""
+    start = time.monotonic()
     run["model"], run["rng"] = model.state_dict(), torch.get_rng_state()
     run["optimizers"] = [optimizer.state_dict() for optimizer in optimizers]
     check_finite([run["totals"], *run["model"].values()], run)
@@ -827,7 +828,8 @@ def save_run(model: MSSGAN, optimizers: list[Any], run: Run, out: Path) -> float
     write(out / "checkpoint.pt", partial(torch.save, run))
     table = "".join(",".join(map(str, row)) + "\n" for row in [["step", *LOGGED], *run["log"]])
     write(out / "log.csv", lambda file: file.write(table.encode()))
-    return time.monotonic()
+    now = time.monotonic()
+    return now + max(30, 20 * (now - start))  # saving takes at most a twentieth of a run
 
 
 def new_run(flags: Args, *cases: str) -> Run:
@@ -899,13 +901,12 @@ def parse_flags(argv: list[str] | None) -> Args:
         text, parse = f"{meaning} ({'; '.join(notes)})", partial(parse_value, allowed)
         form = "|".join(allowed) if isinstance(allowed[0], str) else "N"
         add("--" + name.replace("_", "-"), type=parse, default=unset, metavar=form, help=text)
-    best = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
     count = partial(parse_value, (1, 500_000))
-    add("--device", default=best, help="(default: cuda, else mps, else cpu)")
+    add("--device", default=metrics.best_device(), help="(default: %(default)s)")
     add("--compile", action="store_true", help="torch.compile and TF32; not yet timed on a GPU")
     add("--data", type=Path, metavar="PATH", help=DATA_HELP)
     add("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
-    add("--checkpoint-every", type=count, metavar="STEPS", help="(default: every 30 seconds)")
+    add("--checkpoint-every", type=count, metavar="STEPS", help="(default: about every 30 s)")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="go on with the run in --out")
     add("--evaluate", action="store_true", help="score the run in --out")

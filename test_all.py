@@ -15,6 +15,7 @@ import signal
 import socket
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -331,6 +332,16 @@ def test_the_metrics_command_takes_folders_samples_and_statistics(tmp_path, caps
     assert "new file" in refusal(metrics, real, "--save", saved)
     np.savez(saved, mu=np.zeros(2048), sigma=np.eye(2048))
     assert "does not name" in refusal(metrics, saved, fake)
+
+
+@pytest.mark.parametrize(
+    ("version", "device"), [("2.9.0", "cpu"), ("2.13.0", "cpu"), ("2.14.1", "mps"), ("3.0", "mps")]
+)
+def test_a_mac_uses_mps_only_where_its_gradients_are_right(version, device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+    assert metrics.best_device() == device
 
 
 def test_missing_weights_say_where_to_put_them(tmp_path):
@@ -1066,6 +1077,15 @@ def test_a_loss_that_is_not_finite_ends_the_run(project, tmp_path, monkeypatch):
     flags = [*project.flags, "--checkpoint-every", 5, "--out", tmp_path]
     assert "finite by step 10" in refusal(project.script, *flags)
     assert checkpoint(tmp_path)["step"] == 5
+
+
+@pytest.mark.parametrize(("seconds", "pause"), [(0.1, 30), (4, 80)])
+def test_slow_checkpoints_are_spaced_out(project, seconds, pause, tmp_path, monkeypatch):
+    script, clock = project.script, iter([100, 100 + seconds])
+    run, model = script.load_run(script.parse_flags(["--resume", "--out", str(project.finished)]))
+    run["totals"] = run["totals"].to(next(model.parameters()).device)
+    monkeypatch.setattr(script, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    assert script.save_run(model, [], run, tmp_path) == approx(100 + seconds + pause)
 
 
 def test_sampling_needs_no_data_and_follows_the_seed(project, tmp_path):
