@@ -212,13 +212,18 @@ class Generators(nn.Module):
         w = k * width
         up, conv = partial(nn.ConvTranspose2d, groups=k), partial(nn.Conv2d, groups=k)
         if paper:  # Section 3.1 says stride 1, which cannot reach 28x28 in three blocks: we use 2.
+            last = up(w, k * channels, 4, 2, 1)
             self.stem = nn.Sequential(nn.Unflatten(1, (-1, 1, 1)))
             self.body = nn.Sequential(
                 up(k * noise, 4 * w, 4), nn.LeakyReLU(0.02), nn.BatchNorm2d(4 * w),       # 4x4
                 up(4 * w, 2 * w, 4, 2, 1), nn.LeakyReLU(0.02), nn.BatchNorm2d(2 * w),     # 8x8
                 up(2 * w, w, 4, 2, 2), nn.LeakyReLU(0.02), nn.BatchNorm2d(w),             # 14x14
-                up(w, k * channels, 4, 2, 1), nn.Tanh(),                                  # 28x28
+                last, nn.Tanh(),                                                          # 28x28
             )  # fmt: skip
+            # Ours: the paper leaves the first weights open. Start dark and faint, like the mean
+            # digit. From grey noise D wins at once, Eq. 3 goes flat, and G never learns.
+            last.weight.data *= 0.3
+            last.bias = nn.Parameter(torch.full((k * channels,), -1.0))
         else:  # Convolutions stop at 7x7, where they are cheap. GroupNorm needs no large batch.
             self.stem = nn.Sequential(
                 GroupedLinear(noise, 4 * width, k), nn.GroupNorm(k, 4 * w), nn.SiLU(),
