@@ -9,7 +9,7 @@ Shapes: N points, D features, K clusters.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -127,6 +127,21 @@ def kmeans(points: Tensor, k: int, seed: int = 0, restarts: int = 4) -> Clusteri
     tries = [lloyd(sample, weights, plus_plus(sample, weights, k, rng)) for _ in range(restarts)]
     best = min(tries, key=lambda result: result.inertia)
     return best if sample is points else lloyd(points, ones, best.centers)
+
+
+def check_labels(labels: Any, points: Tensor) -> Tensor:
+    """A clustering from elsewhere, as (N,) integers on the device of the points."""
+    labels = torch.as_tensor(labels, device=points.device)
+    used = labels.unique().tolist()
+    if labels.shape != points.shape[:1] or used != list(range(len(used))):
+        raise ValueError(f"need {len(points)} labels that use every number from 0 to K - 1")
+    return labels.long()
+
+
+def means(points: Tensor, labels: Tensor) -> Tensor:
+    """Each cluster's mean: (N, D), (N,) -> (K, D)."""
+    sizes = labels.bincount()[:, None]
+    return points.new_zeros(len(sizes), points.shape[1]).index_add_(0, labels, points) / sizes
 
 
 def choose_k(points: Tensor, most: int, seed: int = 0) -> tuple[int, dict[int, float]]:

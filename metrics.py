@@ -8,6 +8,7 @@
     Inception().features(images)                     the features that FID and KID usually use
 
 Features are (N, D), a row per sample. Labels are (N,) integers. Work stays on their device.
+The scores need only torch: what reads images imports its other packages itself.
 
     python metrics.py REAL FAKE                      FID and KID of two sets of images
     python metrics.py REAL --save real.npz           keep the statistics, to use as REAL
@@ -15,26 +16,26 @@ Features are (N, D), a row per sample. Labels are (N,) integers. Work stays on t
 
 import argparse
 import hashlib
+import io
 import math
 import os
 import socket
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
 from torch import Tensor, nn
-from torchvision import models
-from torchvision.transforms.functional import pil_to_tensor
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 T = TypeVar("T")
 CHUNK = 2**21  # values in a temporary, so memory never grows as N x N
@@ -214,71 +215,14 @@ def mode_coverage(labels: Tensor, shares: Tensor) -> ModeCoverage:
     return ModeCoverage(int((drawn > 0).sum()), max(float(divergence), 0.0))
 
 
-# ---- Images --------------------------------------------------------------------------------------
-
-FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM"]  # not EPS, which is a program
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm"}
-SUFFIXES |= {".pgm", ".heic", ".avif"}  # the last two are refused by name, not silently left out
-
-
-def counted(items: Iterable[T], total: int, what: str) -> Iterator[T]:
-    """The items, with a line of progress every four seconds."""
-    start = shown = time.monotonic()
-    for done, item in enumerate(items, start=1):
-        yield item
-        if (now := time.monotonic()) - shown > 4:
-            shown, left = now, (now - start) * (total - done) / done
-            print(f"{what}: {done:,} of {total:,}, {left:.0f} s left", flush=True)
-
-
-def find_files(folder: Path, suffixes: set[str] = SUFFIXES) -> list[Path]:
-    """The images at any depth, without hidden ones, in an order that ignores the nesting."""
-
-    def refuse(error: OSError) -> None:
-        raise error
-
-    files, seen = [], {folder.resolve()}
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        here = Path(parent)
-        for name in sorted(folders):
-            if name.startswith(".") or (target := (here / name).resolve()) in seen:
-                folders.remove(name)  # a link may lead back up the tree
-            else:
-                seen.add(target)
-        folders.sort()
-        files += [here / n for n in names if n[0] != "." and n[n.rfind(".") :].lower() in suffixes]
-    return sorted(files, key=lambda file: (file.name.lower(), str(file)))
-
-
-def read_image(file: Path, least: int | None = None) -> Image.Image:
-    """Upright RGB, on white where transparent. A JPEG may come smaller, down to `least` pixels."""
-    try:
-        with Image.open(file, formats=FORMATS) as stored:
-            stored.draft(None, (least, least) if least else None)
-            image = ImageOps.exif_transpose(stored)
-    except Exception as error:
-        raise ValueError(f"{file} is not a readable image ({error}); remove it") from error
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-        image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def in_parallel(work: Callable[[Any], T], items: Sequence[Any], ahead: int = 256) -> Iterator[T]:
-    """map() on threads, at most `ahead` items in advance. Pillow decodes without Python's lock."""
-    with ThreadPool(torch.get_num_threads()) as pool:
-        for start in range(0, len(items), ahead):
-            yield from pool.map(work, items[start : start + ahead])
-
-
 # ---- Inception -----------------------------------------------------------------------------------
 
+IMAGENET = "https://download.pytorch.org/models/inception_v3_google-0cc3c7bd.pth"
 NETWORKS = {  # scores from different rows cannot be compared
-    "torchvision": models.Inception_V3_Weights.IMAGENET1K_V1.url,
+    "torchvision": IMAGENET,
     "tensorflow": "https://github.com/mseitzer/pytorch-fid/releases/download/fid_weights/"
     "pt_inception-2015-12-05-6726825d.pth",  # the FID network of most papers
-    "dmgan": models.Inception_V3_Weights.IMAGENET1K_V1.url,  # with DM-GAN's input scaling
+    "dmgan": IMAGENET,  # with DM-GAN's input scaling
 }
 
 
@@ -296,6 +240,8 @@ def download(url: str) -> dict[str, Tensor]:
 
 def inception_layers(weights: dict[str, Tensor] | None) -> Any:
     """Inception-v3 up to its 2048 pooled features, frozen. It takes (B, 3, 299, 299) in [-1, 1]."""
+    from torchvision import models
+
     net = models.Inception3(aux_logits=False, init_weights=False)
     net.fc = nn.Identity()
     if weights is not None:
@@ -339,8 +285,11 @@ class Inception:
         """uint8 images (C, H, W) of any sizes -> (N, 2048)."""
         size = batch_size or (4 if self.device == "cpu" else 128)  # 4 stay in a CPU's cache
         inputs, rows = map(self.prepare, images), []
-        while batch := list(islice(inputs, size)):
-            rows.append(self.net(torch.cat(batch).contiguous(memory_format=torch.channels_last)))
+        # Recent GPUs convolve in TF32 by default, which would set their scores apart from a CPU's.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            while batch := list(islice(inputs, size)):
+                x = torch.cat(batch).contiguous(memory_format=torch.channels_last)
+                rows.append(self.net(x))
         return torch.cat(rows)
 
     def remembered(self, images: Iterable[Tensor], key: str) -> Tensor:
@@ -372,19 +321,11 @@ class Source(NamedTuple):
     statistics: Gaussian | None = None
 
 
-def best_device() -> str:
-    """CUDA, else MPS, else the CPU."""
-    if torch.cuda.is_available():
-        return "cuda"
-    # On MPS, older versions give BatchNorm wrong gradients when channels come last in memory:
-    # github.com/pytorch/pytorch/issues/175189.
-    if torch.mps.is_available() and torch.__version__ >= "2.14.1":
-        return "mps"
-    return "cpu"
-
-
 def open_source(path: Path, network: str | None) -> Source:
     """A folder of images, an .npz of `samples`, or an .npz of `mu` and `sigma`."""
+    import numpy as np
+    from torchvision.transforms.functional import pil_to_tensor
+
     if path.is_dir():
         files = find_files(path)
         images = in_parallel(lambda file: pil_to_tensor(read_image(file)), files, ahead=16)
@@ -417,6 +358,8 @@ def read_statistics(arrays: dict[str, Any], network: str | None) -> Source:
 
 
 def compare_sources(paths: list[Path], flags: argparse.Namespace) -> None:
+    import numpy as np
+
     sources, name = [], flags.network or "torchvision"
     for path in paths:
         try:
@@ -434,7 +377,7 @@ def compare_sources(paths: list[Path], flags: argparse.Namespace) -> None:
     if len(features) == 2:
         print(f"KID {kernel_distance(features[0], features[1]):.5f}")
     if flags.save:
-        with flags.save.open("xb") as file:
+        with whole_file(flags.save) as file:
             mu, sigma = gaussians[0]
             np.savez(file, mu=mu, sigma=sigma, network=name, count=sources[0].size)
         print(f"Wrote the statistics of {paths[0]} to {flags.save}")
@@ -457,6 +400,116 @@ def main(argv: list[str] | None = None) -> None:
         compare_sources([path for path in (flags.real, flags.fake) if path], flags)
     except (ValueError, OSError, RuntimeError, AssertionError) as error:  # the last two: --device
         sys.exit("error: " + str(error).partition("\n")[0])
+
+
+# ---- Helpers that the scripts share: files, progress and devices ---------------------------------
+
+FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM"]  # not EPS, which is a program
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm"}
+SUFFIXES |= {".pgm", ".heic", ".avif"}  # the last two are refused by name, not silently left out
+
+
+def counted(items: Iterable[T], total: int, what: str, done: int = 0) -> Iterator[T]:
+    """The items after the first `done`, with a live line of progress, or plain lines when piped."""
+    start = shown = time.monotonic()
+    live = sys.stdout.isatty()
+    for count, item in enumerate(items, start=1):
+        now, left = time.monotonic(), total - done - count
+        if now - shown > (0.2 if live else 4) or (left == 0 and shown > start):
+            shown, speed = now, count / (now - start)
+            line = (
+                f"{what}: {done + count:,} of {total:,}, {speed:.1f}/s, {left / speed:.0f} s left"
+            )
+            print(line, end="   \r" if live and left else "    \n", flush=True)
+        yield item
+
+
+def shuffled(count: int) -> Tensor:
+    """The same random order of rows in every run."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """What is written replaces `path` whole or not at all, even under kill -9 or on a full disk."""
+    buffer = io.BytesIO()
+    yield buffer
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.partial")
+    try:
+        with temporary.open("wb") as file:
+            file.write(buffer.getbuffer())
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def find_files(folder: Path, suffixes: set[str] = SUFFIXES) -> list[Path]:
+    """The images at any depth, without hidden ones, in an order that ignores the nesting."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    files, seen = [], {folder.resolve()}
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        here = Path(parent)
+        for name in sorted(folders):
+            if name.startswith(".") or (target := (here / name).resolve()) in seen:
+                folders.remove(name)  # a link may lead back up the tree
+            else:
+                seen.add(target)
+        folders.sort()
+        visible = [name for name in names if not name.startswith(".")]
+        files += [here / name for name in visible if os.path.splitext(name)[1].lower() in suffixes]
+    return sorted(files, key=lambda file: (file.name.lower(), str(file)))
+
+
+def read_image(file: Path, least: int | None = None) -> "Image.Image":
+    """Upright RGB, on white where transparent. A JPEG may come smaller, down to `least` pixels."""
+    import numpy as np
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(file, formats=FORMATS) as stored:
+            stored.draft(None, (least, least) if least else None)
+            image = ImageOps.exif_transpose(stored)
+    except Exception as error:
+        raise ValueError(f"{file} is not a readable image ({error}); remove it") from error
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
+        image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def in_parallel(work: Callable[[Any], T], items: Sequence[Any], ahead: int = 256) -> Iterator[T]:
+    """map() on threads, at most `ahead` items in advance. Pillow decodes without Python's lock."""
+    with ThreadPool(torch.get_num_threads()) as pool:
+        for start in range(0, len(items), ahead):
+            yield from pool.map(work, items[start : start + ahead])
+
+
+def best_device() -> str:
+    """CUDA, else MPS, else the CPU."""
+    if torch.cuda.is_available():
+        return "cuda"
+    # On MPS, older versions give BatchNorm wrong gradients when channels come last in memory:
+    # github.com/pytorch/pytorch/issues/175189.
+    if torch.mps.is_available() and torch.__version__ >= "2.14.1":
+        return "mps"
+    return "cpu"
+
+
+def open_device(name: str) -> str:
+    """Resolve "auto", and raise if the device does not work. A torchrun rank takes its own GPU."""
+    name = best_device() if name == "auto" else name
+    if (device := torch.device(name)).type == "cuda":  # graphs and NCCL use the current GPU
+        own = int(os.environ.get("LOCAL_RANK", 0))
+        torch.cuda.set_device(own if device.index is None else device.index)
+    torch.zeros(1, device=name).cpu()
+    return name
 
 
 if __name__ == "__main__":

@@ -9,12 +9,9 @@ except that K-means sees an autoencoder's codes rather than pixels.
     python mssgan_celeba.py --evaluate --attributes --out runs/NAME     who makes which attribute
     torchrun --nproc-per-node 4 mssgan_celeba.py --data FOLDER          several GPUs
 
-The baselines of Table 2:
-
-    MGO-GAN   --guide orthogonal             WGAN-GP   --generators 1 --loss wgan-gp
-    BEGANv3   --generators 1 --loss beganv3  DCGAN     --generators 1 --loss logistic --preset paper
-
-Shapes: N images, K generators, R rows per generator, B = R K rows per batch, Z noise.
+Parts 1 and 2 are the paper, and need only torch and kmeans.py. "Ours" marks a departure from it.
+Part 3 has the other rows of its Table 2.
+Shapes: N images, M reals in a batch, K generators, R samples from each, Z noise.
 """
 
 import argparse
@@ -30,8 +27,9 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
-from functools import cache, partial
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -44,6 +42,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import ImageOps
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torchvision import models
 from torchvision.transforms.functional import normalize
 from torchvision.utils import make_grid
@@ -51,163 +50,132 @@ from torchvision.utils import make_grid
 import kmeans
 import metrics
 
-Args = argparse.Namespace
-Run = dict[str, Any]  # a checkpoint: settings, data, step, weights, optimisers and log
-
-# ---- Settings ------------------------------------------------------------------------------------
-
-SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
-    # flag: (fast, paper, range or choices, meaning). A * marks what the paper leaves open.
-    "generators": (5, 5, (1, 100, "auto"), "K; auto picks it from the data"),
-    "beta": (0.3, 0.01, (0.0, 1e3), "weight of the guide in the generators' loss*"),
-    "temperature": (5.0, 1.0, (0.01, 100.0), "divides the classifier's logits"),
-    "guide": ("classifier", "classifier", ("classifier", "orthogonal"), "MSSGAN's or MGO-GAN's"),
-    "loss": ("logistic", "jsd", ("logistic", "jsd", "wgan-gp", "began", "beganv3"), "adversarial*"),
-    "mixture": ("shares", "uniform", ("shares", "uniform"), "weigh generators by subspace size?"),
-    "networks": ("fast", "paper", ("fast", "paper"), "layers of G and D"),
-    "width": (16, 64, (1, 256), "base number of channels"),
-    "noise": (64, 100, (1, 1024), "size of z*"),
-    "steps": (15_000, None, (1, 10**8), "generator updates"),
-    "epochs": (None, 35, (1, 10**4), "or this many passes over the data"),
-    "batch_size": (30, 128, (1, 1024), "reals per step and rank; the Gs share as many fakes"),
-    "lr": (3e-3, 2e-4, (0.0, 1e3), "the generators' learning rate*"),
-    "lr_d": (2e-3, 2e-4, (0.0, 1e3), "the discriminator's learning rate*"),
-    "adam_beta1": (0.0, 0.5, (0.0, 0.9999), "Adam's momentum"),
-    "adam_beta2": (0.99, 0.999, (0.0, 0.9999), "Adam's memory of gradient sizes"),
-    "weight_decay": (0.03, 0.0, (0.0, 10.0), "as in AdamW"),
-    "cooldown": (0.5, 0.0, (0.0, 1.0), "last share of the run, over which the rates fall"),
-    "tied": (0.9, 0.0, (0.0, 1.0), "first share of the run, in which generators pool convolutions"),
-    "penalty": (1.0, 0.0, (0.0, 1e3), "weight of D's gradient penalty"),
-    "penalty_every": (8, 1, (1, 100), "steps between penalties"),
-    "d_steps": (1, 1, (1, 100), "updates of D per step"),
-    "began_gamma": (1.0, 0.5, (0.0, 2.0), "BEGAN's target for fakes' error over reals'"),
-    "began_rate": (0.1, 0.001, (0.0, 1.0), "how fast BEGAN steers to it"),
-    "fakes": ("reused", "fresh", ("reused", "fresh"), "does G learn on D's batch, or a new one?"),
-    "average": (0.06, 0.0, (0.0, 1.0), "sample from G averaged over this share of the run"),
-    "autoencoder_steps": (150, 5000, (1, 10**6), "pre-training of the autoencoder*"),
-    "guide_steps": (1500, 5000, (1, 10**6), "pre-training of the classifier*"),
-    "seed": (0, 0, (0, 2**32), "of the run; with --sample or --evaluate, of the draw"),
-}
-ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): other defaults
-    ("paper", "wgan-gp"): {"penalty": 10.0, "d_steps": 5},
-    ("paper", "began"): {"beta": 1e-4, "lr": 1e-4, "lr_d": 1e-4},
-    ("paper", "beganv3"): {"generators": 1, "lr": 1e-4, "lr_d": 1e-4},
-    ("paper", "orthogonal"): {"beta": 1.0},
-    ("fast", "wgan-gp"): {"penalty": 2.0, "penalty_every": 1},
-    ("fast", "began"): {"beta": 0.02},
-    ("fast", "orthogonal"): {"mixture": "uniform"},
-}
-NAME, FORMAT = "mssgan_celeba", 1  # stamped on checkpoints
-RANK = int(os.environ.get("RANK", 0))  # set by torchrun; only rank 0 prints and writes
-
-# ---- Data ----------------------------------------------------------------------------------------
-
-DATA_HELP = (
-    "a folder of images (default: data/celeba). For CelebA, unzip img_align_celeba.zip from "
-    "https://mmlab.ie.cuhk.edu.hk/projects/CelebA.html there"
-)
-MAX_IMAGES = 500_000  # 6 GB
+# ---- 1. The method -------------------------------------------------------------------------------
 
 
-class Data(NamedTuple):
-    x: Tensor  # (N, 3, 64, 64) uint8
-    names: list[str]  # to look up attributes, which training never sees
-    about: dict[str, Any]  # what a run records of it
+def train_step(
+    G: nn.Module, D: nn.Module, C: Callable, g_optimizer: Optimizer, d_optimizer: Optimizer,
+    real: Tensor, z: Tensor, mixture: Tensor, beta: float,
+    penalty: float = 0, reuse: bool = False, logistic: bool = False,
+) -> Tensor:  # fmt: skip
+    """Algorithm 1, whose loops over the generators are the K axis. Returns its three losses.
 
-
-def pixels(images: Tensor) -> Tensor:
-    """uint8 -> [-1, 1], the range of the generators' tanh."""
-    return images.div(127.5).sub_(1)
-
-
-def read_square(file: Path) -> np.ndarray:
-    """The largest central square, at 64x64: (3, 64, 64) uint8."""
-    square = ImageOps.fit(metrics.read_image(file, least=128), (64, 64))
-    return np.asarray(square).transpose(2, 0, 1)
-
-
-def load_data(path: Path | None, device: str) -> Data:
-    path = (path or Path("data/celeba")).resolve()
-    files = metrics.find_files(path)
-    if not 20 <= len(files) <= MAX_IMAGES:
-        raise ValueError(f"need 20 to {MAX_IMAGES:,} images, found {len(files):,}")
-    print(f"Reading {len(files):,} images", flush=True)
-    x = np.empty((len(files), 3, 64, 64), np.uint8)
-    images = metrics.in_parallel(read_square, files)
-    for i, image in enumerate(metrics.counted(images, len(x), "Reading")):
-        x[i] = image
-    checksum = zlib.crc32(x.data)
-    about = {"name": path.name, "path": str(path), "samples": len(x), "checksum": checksum}
-    return Data(torch.from_numpy(x).to(device), [file.stem.lower() for file in files], about)
-
-
-def read_attributes(data: Data) -> tuple[list[str], Tensor, Tensor]:
-    """The attributes' names, the rows of data.x that have them, and their values, 0 or 1."""
-    folder = Path(data.about["path"])
-    places = [*metrics.find_files(folder, {".txt", ".csv"}), *folder.parent.iterdir()]
-    files = [f for f in places if re.fullmatch(r"list_attr_celeba\.(txt|csv)", f.name.lower())]
-    if not files:
-        raise ValueError(f"no list_attr_celeba.txt or .csv is in or beside {folder}")
-    lines = files[0].read_text(encoding="utf-8-sig").splitlines()
-    cell = r'[^\s,;"]+(?: [^\s,;"]+)*' if files[0].suffix.lower() == ".csv" else r"\S+"
-    table = (row for line in lines if len(row := re.findall(cell, line)) > 1)
-    header, index = next(table, []), {name: i for i, name in enumerate(data.names)}
-    header = header[len(header) == 41 :]  # the .csv also names its column of file names
-    if len(index) < len(data.names):
-        raise ValueError("two images have the same name, so their attributes are ambiguous")
-    found = {}
-    for name, *values in table:
-        if len(header) != 40 or len(values) != 40 or not {"1", "0", "-1"}.issuperset(values):
-            raise ValueError(f"{files[0]}, row {name}: need 40 names, and 1 or -1 under each")
-        if (row_of_x := index.get(name.rsplit(".", 1)[0].lower())) is not None:
-            found[row_of_x] = bytes(value == "1" for value in values)
-    if len(found) < 20:
-        raise ValueError(f"{files[0]} lists only {len(found)} of the images; 20 are needed")
-    rows = sorted(found)
-    flat = torch.frombuffer(bytearray().join(found[i] for i in rows), dtype=torch.uint8)
-    return header, torch.tensor(rows), flat.view(-1, 40).float()
-
-
-# ---- Networks ------------------------------------------------------------------------------------
-
-
-class GroupedLinear(nn.Module):
-    """K separate linear layers as one batched product: (R, K inputs) -> (R, K outputs)."""
-
-    def __init__(self, inputs: int, outputs: int, groups: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # as in nn.Linear
-        self.weight = nn.Parameter(torch.empty(groups, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(groups, 1, outputs).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.view(len(x), len(self.weight), -1).transpose(0, 1)  # (K, R, inputs)
-        return torch.baddbmm(self.bias, x, self.weight).transpose(0, 1).flatten(1)
-
-
-class Up(nn.Module):
-    """Nearest x2, then a grouped 3x3 convolution. Unlike DCGAN's layer, it draws no checkerboard.
-
-    After doubling, a 3x3 window covers only 2x2 distinct pixels. Adding up the weights that meet
-    the same pixel gives a 4x4 transposed convolution with the same output for 4/9 of the work.
+    G turns z, (R, K, Z), into samples, (R, K, ...). D and C take an ordinary batch such as `real`,
+    (M, ...), and give 1 and K logits for each sample. The paper's `mixture`, (K,), is 1/K.
+    It prints the algorithm with Eq. 12 and 13, but section 3.3's sigmoid calls for Eq. 9 and 10.
     """
+    # Create a batch from each G_i, and update the discriminator by Eq. 9.
+    fake = G(z)
+    if fake.shape[:2] != z.shape[:2]:
+        raise ValueError("G must return (R, K, ...): join generators with torch.stack(..., dim=1)")
+    d_loss = discriminator_loss(D, real, fake.detach(), mixture, penalty)
+    descend(d_optimizer, d_loss)
 
-    def __init__(self, inputs: int, outputs: int, groups: int) -> None:
-        super().__init__()
-        self.groups, scale = groups, (27 * inputs / groups) ** -0.5  # as in nn.Conv2d
-        self.weight = nn.Parameter(scale * torch.randn(inputs, outputs // groups, 9))
-        sums = torch.tensor([[0.0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])  # along one axis
-        self.sums = nn.Buffer(torch.kron(sums, sums), persistent=False)
+    # Update each generator by Eq. 10: fool D, and stay in your subspace.
+    if not reuse:  # Ours: reusing D's batch spares a pass through G
+        fake = G(torch.randn_like(z))
+    batch = fake.flatten(0, 1)
+    g_loss = logistic_g_loss(D(batch)) if logistic else jsd_g_loss(D(batch))
+    c_loss = subspace_loss(C(batch).unflatten(0, z.shape[:2]))
+    descend(g_optimizer, g_loss + beta * c_loss)
+    return torch.stack([d_loss, g_loss, c_loss]).detach()
 
-    def forward(self, x: Tensor) -> Tensor:
-        kernel = (self.weight @ self.sums.T).unflatten(2, (4, 4))
-        kernel = kernel.contiguous(memory_format=torch.channels_last)  # like x
-        return F.conv_transpose2d(x, kernel, stride=2, padding=1, groups=self.groups)
+
+def discriminator_loss(
+    D: nn.Module, real: Tensor, fake: Tensor, mixture: Tensor, penalty: float = 0
+) -> Tensor:
+    """Eq. 9, negated. C's term does not depend on D, so it is left out."""
+    real_logits, fake_logits, slope = judge(D, real, fake, with_slope=penalty > 0)
+    loss = jsd_d_loss(real_logits, fake_logits, mixture)
+    # Ours: a flat D keeps giving the generators a useful gradient (Mescheder et al. 2018).
+    return loss + penalty * slope
+
+
+def jsd_d_loss(real: Tensor, fake: Tensor, mixture: Tensor) -> Tensor:
+    """Eq. 2 and 9 on logits: -log D(x) - sum_i mixture_i log(1 - D(G_i(z)))."""
+    per_generator = F.logsigmoid(-fake).mean(dim=0)  # (R, K) -> (K,)
+    return -F.logsigmoid(real).mean() - per_generator @ mixture
+
+
+def jsd_g_loss(fake: Tensor) -> Tensor:
+    """Eq. 3, and the first term of Eq. 10, on logits: log(1 - D(G_i(z)))."""
+    return F.logsigmoid(-fake).mean()
+
+
+def subspace_loss(logits: Tensor) -> Tensor:
+    """The second term of Eq. 10, C(G_i(z)), which we read as Eq. 7 with target i."""
+    log_chances = logits.log_softmax(dim=2)  # (R, generator, subspace)
+    return -log_chances.diagonal(dim1=1, dim2=2).mean()
+
+
+def logistic_g_loss(fake: Tensor) -> Tensor:
+    """Ours: -log D(G_i(z)) in place of Eq. 3 (Goodfellow et al. 2014). Eq. 3 goes flat once D is
+    sure, so a generator that falls behind the others never recovers."""
+    return -F.logsigmoid(fake).mean()
+
+
+def offline_step(
+    C: nn.Module, x: Tensor, codes: Tensor, k: int, steps: int, seed: int = 0
+) -> tuple[Tensor, Tensor, float]:
+    """Section 3.3: split x into K subspaces by an autoencoder's codes, (N, features), and teach C
+    to tell them apart from x itself. Returns their centres, x's subspaces, and C's accuracy."""
+    centers, labels, _ = kmeans.kmeans(codes, k, seed)
+    return centers, labels, fit_classifier(C, x, labels, steps)
+
+
+def fit_classifier(C: nn.Module, x: Tensor, labels: Tensor, steps: int) -> float:
+    """Minimise Eq. 7 on nine tenths of x, freeze C, and return its accuracy on the other tenth."""
+    held_out, seen = torch.randperm(len(x), device=x.device).tensor_split([len(x) // 10])
+    fit(C, lambda rows: F.cross_entropy(C(x[seen[rows]]), labels[seen[rows]]), len(seen), steps)
+    guesses = torch.cat([C(x[rows]).argmax(dim=1) for rows in held_out.split(512)])
+    return int((guesses == labels[held_out]).sum()) / len(held_out)
+
+
+def fit(net: nn.Module, loss: Callable[[Tensor], Tensor], count: int, steps: int) -> None:
+    """Train a helper network and freeze it. `loss` takes a batch of row numbers below `count`."""
+    optimizer = torch.optim.Adam(net.parameters(), fused=True)
+    device = next(net.parameters()).device
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1 - step / steps)
+        descend(optimizer, loss(torch.randint(count, (128,), device=device)))
+    net.requires_grad_(False)
+
+
+def judge(
+    D: nn.Module, real: Tensor, fake: Tensor, with_slope: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """D's logits for reals, (M,), and fakes, (R, K), and its mean |dD/dx|^2 over both, or 0."""
+    both = torch.cat([real, fake.flatten(0, 1)]).requires_grad_(with_slope)
+    m = len(real)
+    if any(isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) for layer in D.modules()):
+        logits = torch.cat([D(both[:m]), D(both[m:])])  # its statistics must not mix the two
+    else:
+        logits = D(both)
+    slope = squared_slopes(logits, both).mean() if with_slope else logits.new_zeros(())
+    return logits[:m].flatten(), logits[m:].view(fake.shape[:2]), slope
+
+
+def squared_slopes(logits: Tensor, x: Tensor) -> Tensor:
+    """|dD/dx|^2 for each sample, as part of the graph, so that D can learn from it."""
+    (gradient,) = torch.autograd.grad(logits.sum(), x, create_graph=True)
+    return gradient.square().flatten(1).sum(dim=1)
+
+
+def descend(optimizer: Optimizer, loss: Tensor) -> None:
+    """One update. Gradients are computed for this optimiser's weights only."""
+    weights = [w for group in optimizer.param_groups for w in group["params"] if w.requires_grad]
+    optimizer.zero_grad()
+    loss.backward(inputs=weights)
+    optimizer.step()
+
+
+# ---- 2. Networks ---------------------------------------------------------------------------------
 
 
 class Generators(nn.Module):
-    """K separate generators, side by side in grouped layers, so K of them cost little more than
-    one. No weight or activation is shared. (R, K, Z) -> (B, 3, 64, 64); row b is from b % K.
+    """K separate generators, run side by side: (R, K, Z) -> (R, K, 3, 64, 64).
+
+    A convolution with groups=K is K separate ones, each on its own block of channels.
     """
 
     def __init__(self, k: int, noise: int, width: int, paper: bool = False) -> None:
@@ -225,7 +193,7 @@ class Generators(nn.Module):
                 up(2 * w, w), nn.BatchNorm2d(w), nn.ReLU(),                               # 32x32
                 up(w, 3 * k), nn.Tanh(),                                                  # 64x64
             )  # fmt: skip
-        else:
+        else:  # Ours
             self.stem = nn.Sequential(
                 GroupedLinear(noise, 64 * width, k), nn.Unflatten(1, (4 * w, 4, 4))
             )
@@ -239,11 +207,57 @@ class Generators(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         x = self.stem(z.flatten(1)).contiguous(memory_format=torch.channels_last)
-        return self.body(x).reshape(-1, 3, 64, 64)
+        return self.body(x).unflatten(1, (-1, 3))
+
+
+class GroupedLinear(nn.Module):
+    """K separate nn.Linear layers as one batched product: (R, K inputs) -> (R, K outputs)."""
+
+    def __init__(self, inputs: int, outputs: int, groups: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # as in nn.Linear
+        self.weight = nn.Parameter(torch.empty(groups, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(groups, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.view(len(x), len(self.weight), -1).transpose(0, 1)  # (K, R, inputs)
+        return torch.baddbmm(self.bias, x, self.weight).transpose(0, 1).flatten(1)
+
+
+class Up(nn.Module):
+    """Ours, since DCGAN's layer draws a checkerboard. Written plainly, it is
+
+        nn.Upsample(scale_factor=2), nn.Conv2d(inputs, outputs, 3, 1, 1, groups=groups, bias=False)
+
+    After doubling, a 3x3 window covers only 2x2 distinct pixels. Adding up the weights that meet
+    the same pixel gives a 4x4 transposed convolution with the same output for 4/9 of the work.
+    """
+
+    def __init__(self, inputs: int, outputs: int, groups: int) -> None:
+        super().__init__()
+        self.groups = groups
+        scale = (27 * inputs / groups) ** -0.5  # the spread of nn.Conv2d's first weights
+        self.weight = nn.Parameter(scale * torch.randn(inputs, outputs // groups, 9))
+        sums = torch.tensor([[0.0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])  # along one axis
+        self.sums = nn.Buffer(torch.kron(sums, sums), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        kernel = (self.weight @ self.sums.T).unflatten(2, (4, 4))
+        kernel = kernel.contiguous(memory_format=torch.channels_last)  # like x
+        return F.conv_transpose2d(x, kernel, stride=2, padding=1, groups=self.groups)
+
+
+def paper_discriminator(width: int, batch_norm: bool = True) -> nn.Module:
+    """Section 3.3, with the final sigmoid left to the losses: (M, 3, 64, 64) -> (M, 1)."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise([3, width, 2 * width, 4 * width, 8 * width]):  # 32x32 to 4x4
+        layers += [nn.Conv2d(inputs, outputs, 4, 2, 1, bias=not batch_norm)]
+        layers += [nn.BatchNorm2d(outputs) if batch_norm else nn.Identity(), nn.LeakyReLU(0.2)]
+    return nn.Sequential(*layers, nn.Conv2d(8 * width, 1, 4, bias=False), nn.Flatten())
 
 
 class Encoder(nn.Module):
-    """(B, 3, 64, 64) -> (B, outputs): the fast discriminator."""
+    """Ours: the fast discriminator, (M, 3, 64, 64) -> (M, outputs)."""
 
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
@@ -260,43 +274,18 @@ class Encoder(nn.Module):
         return self.layers(x.contiguous(memory_format=torch.channels_last))
 
 
-def paper_discriminator(width: int, batch_norm: bool) -> nn.Module:
-    """Section 3.3, with the final sigmoid left to the loss: (B, 3, 64, 64) -> (B, 1)."""
-    layers: list[nn.Module] = []
-    for inputs, outputs in pairwise([3, width, 2 * width, 4 * width, 8 * width]):  # 32x32 to 4x4
-        layers += [nn.Conv2d(inputs, outputs, 4, 2, 1, bias=not batch_norm)]
-        layers += [nn.BatchNorm2d(outputs) if batch_norm else nn.Identity(), nn.LeakyReLU(0.2)]
-    return nn.Sequential(*layers, nn.Conv2d(8 * width, 1, 4, bias=False), nn.Flatten())
-
-
-class Autoencoder(nn.Module):
-    """BEGAN's discriminator: an image scores minus its reconstruction error, (B, 1).
-
-    `variational` makes it BEGANv3's, which we reconstructed from MSSGAN's description of it.
-    """
-
-    def __init__(self, width: int, variational: bool = False) -> None:
-        super().__init__()
-        self.variational = variational
-        self.encoder = Encoder(width, 128 if variational else 64)
-        self.decoder = Generators(1, 64, math.ceil(width / 2))
-
-    def forward(self, x: Tensor) -> Tensor:
-        code = self.encoder(x)
-        if self.variational:
-            mean, log_variance = code.chunk(2, dim=1)
-            code = mean + (log_variance / 2).exp() * torch.randn_like(mean)
-        return -(x - self.decoder(code)).flatten(1).abs().mean(dim=1, keepdim=True)
+def classifier(k: int) -> nn.Sequential:
+    """C. The paper leaves its layers open; the subspaces differ in broad areas, which 8x8 shows."""
+    return nn.Sequential(
+        nn.AvgPool2d(8), nn.Flatten(), nn.Linear(192, 128), nn.SiLU(), nn.Linear(128, k)
+    )
 
 
 def compressor() -> nn.Sequential:
     """Section 3.3's autoencoder, whose layers the paper leaves open. Its first half, [0], maps
-    (B, 3, 64, 64) to the 4x4x512 code, flattened."""
+    (M, 3, 64, 64) to the 4x4x512 code, flattened."""
     encoder = nn.Sequential(
-        nn.Conv2d(3, 64, 8, 8),
-        nn.SiLU(),
-        nn.Conv2d(64, 512, 2, 2),
-        nn.Flatten(),
+        nn.Conv2d(3, 64, 8, 8), nn.SiLU(), nn.Conv2d(64, 512, 2, 2), nn.Flatten()
     )
     decoder = nn.Sequential(
         nn.Unflatten(1, (512, 4, 4)), nn.Conv2d(512, 256, 1), nn.PixelShuffle(2), nn.SiLU(),
@@ -305,64 +294,54 @@ def compressor() -> nn.Sequential:
     return nn.Sequential(encoder, decoder)
 
 
-class MSSGAN(nn.Module):
-    """Figure 1: all that a run learns."""
+# ---- 3. Baselines and our extensions -------------------------------------------------------------
+# The rows of Table 2:
+#   MGO-GAN   --guide orthogonal             WGAN-GP   --generators 1 --loss wgan-gp
+#   BEGANv3   --generators 1 --loss beganv3  DCGAN     --generators 1 --loss logistic --preset paper
 
-    def __init__(self, args: Args, k: int, features: int) -> None:
-        super().__init__()
-        self.k, self.noise, paper = k, args.noise, args.networks == "paper"
-        self.generators = Generators(k, args.noise, args.width, paper)
-        self.average = copy.deepcopy(self.generators).requires_grad_(False).eval()
-        self.discriminator: nn.Module = Encoder(args.width, 1)
-        if args.loss in ("began", "beganv3"):
-            self.discriminator = Autoencoder(args.width, args.loss == "beganv3")
-        elif paper:  # a gradient penalty is per sample, and BatchNorm would mix the samples
-            self.discriminator = paper_discriminator(args.width, args.penalty == 0)
-        self.encoder = compressor()[0].requires_grad_(False)
-        # The paper leaves C's layers open. The subspaces differ in broad areas: 8x8 shows them.
-        self.guide: nn.Module = nn.Sequential(
-            nn.AvgPool2d(8), nn.Flatten(), nn.Linear(192, 128), nn.SiLU(), nn.Linear(128, k)
+
+class Losses(NamedTuple):
+    discriminator: Callable[..., Tensor]  # in place of discriminator_loss
+    generator: Callable[[Tensor], Tensor]  # in place of jsd_g_loss
+    guide: Callable[[Tensor], Tensor]  # in place of subspace_loss
+
+
+def baseline_step(
+    model: "MSSGAN", C: Callable[[Tensor], Tensor], optimizers: list[Optimizer], losses: Losses,
+    draw: Callable[[], tuple[Tensor, Tensor]], config: "Config", penalty: float,
+) -> Tensor:  # fmt: skip
+    """Algorithm 1 with other losses, and any number of updates of D for each of G."""
+    g_optimizer, d_optimizer = optimizers
+    for _ in range(config.d_steps):
+        real, z = draw()
+        fake = model.generators(z)
+        d_loss = losses.discriminator(
+            model.discriminator, real, fake.detach(), model.mixture, penalty
         )
-        if args.guide == "orthogonal":  # how MGO-GAN trains its encoder is not public
-            self.guide = self.encoder
-        self.centers = nn.Buffer(torch.zeros(k, features))
-        self.mixture = nn.Buffer(torch.full((k,), 1 / k))  # how often each generator is drawn
-        self.balance: Tensor = nn.Buffer(torch.zeros(()))  # BEGAN's k_t
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
-                layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
+        descend(d_optimizer, d_loss)
+    if config.fakes == "fresh":
+        fake = model.generators(torch.randn_like(z))
+    batch = fake.flatten(0, 1)
+    g_loss = losses.generator(model.discriminator(batch))
+    c_loss = losses.guide(C(batch).unflatten(0, z.shape[:2]))
+    descend(g_optimizer, g_loss + config.beta * c_loss)
+    return torch.stack([d_loss, g_loss, c_loss]).detach()
 
 
-# ---- Losses --------------------------------------------------------------------------------------
-# `real` and `fake` are D's scores, (B,), before any sigmoid. Each loss is minimised. `weights`,
-# (B,), sum to 1 over the fakes: equal weights give the paper's 1/k. The classifier's term in
-# Eq. 9 and 12 does not depend on D, so D's losses leave it out.
+def critic_loss(
+    D: nn.Module, real: Tensor, fake: Tensor, mixture: Tensor, penalty: float
+) -> Tensor:
+    """WGAN-GP's loss for D."""
+    real_scores, fake_scores, _ = judge(D, real, fake)
+    loss = wasserstein_d_loss(real_scores, fake_scores, mixture)
+    if penalty > 0:
+        loss = loss + penalty * wasserstein_penalty(D, real, fake.flatten(0, 1))
+    return loss
 
 
-def jsd_d_loss(real: Tensor, fake: Tensor, weights: Tensor) -> Tensor:
-    """Eq. 2 and 9, negated: -log D(x) - log(1 - D(G(z)))."""
-    return -F.logsigmoid(real).mean() - F.logsigmoid(-fake) @ weights
-
-
-def jsd_g_loss(fake: Tensor) -> Tensor:
-    """Eq. 3, and the first term of Eq. 10: log(1 - D(G(z)))."""
-    return F.logsigmoid(-fake).mean()
-
-
-def logistic_g_loss(fake: Tensor) -> Tensor:
-    """-log D(G(z)), with D's loss unchanged (Goodfellow et al. 2014). Eq. 3 goes flat once D is
-    sure, so a generator that falls behind the others never recovers."""
-    return -F.logsigmoid(fake).mean()
-
-
-def subspace_loss(logits: Tensor) -> Tensor:
-    """C(G_i(z)) in Eq. 10 and 13, which we read as Eq. 7 with target i. logits: (R, K, K)."""
-    return -logits.log_softmax(dim=2).diagonal(dim1=1, dim2=2).mean()
-
-
-def wasserstein_d_loss(real: Tensor, fake: Tensor, weights: Tensor) -> Tensor:
+def wasserstein_d_loss(real: Tensor, fake: Tensor, mixture: Tensor) -> Tensor:
     """Eq. 5 and 12, negated: D(G(z)) - D(x). Eq. 11 misprints D(G(z)) as D(x)."""
-    return fake @ weights - real.mean()
+    return fake.mean(dim=0) @ mixture - real.mean()
 
 
 def wasserstein_g_loss(fake: Tensor) -> Tensor:
@@ -370,11 +349,32 @@ def wasserstein_g_loss(fake: Tensor) -> Tensor:
     return -fake.mean()
 
 
+def wasserstein_penalty(critic: nn.Module, real: Tensor, fake: Tensor) -> Tensor:
+    """WGAN-GP: (|dD/dx| - 1)^2 at a random point between each real image and a fake one."""
+    between = real.lerp(fake, torch.rand_like(real[:, :1, :1, :1])).detach().requires_grad_()
+    return ((squared_slopes(critic(between), between) + 1e-12).sqrt() - 1).square().mean()
+
+
+def autoencoder_loss(
+    D: "Autoencoder", real: Tensor, fake: Tensor, mixture: Tensor, penalty: float,
+    balance: Tensor, gamma: float, rate: float,
+) -> Tensor:  # fmt: skip
+    """BEGAN's or BEGANv3's loss for D. It moves `balance`, k_t, in place."""
+    real_scores, fake_scores, slope = judge(D, real, fake, with_slope=penalty > 0)
+    loss, steered = began_d_loss(real_scores, fake_scores, mixture, balance.clone(), gamma, rate)
+    balance.copy_(steered)
+    if D.variational:  # the error is a mean over pixels, so the KL term is divided likewise
+        mean, log_variance = D.encoder(real).chunk(2, dim=1)
+        loss = loss + vae_loss(mean, log_variance) / real[0].numel()
+    return loss + penalty * slope
+
+
 def began_d_loss(
-    real: Tensor, fake: Tensor, weights: Tensor, balance: Tensor, gamma: float, rate: float
+    real: Tensor, fake: Tensor, mixture: Tensor, balance: Tensor, gamma: float, rate: float
 ) -> tuple[Tensor, Tensor]:
     """BEGAN: error(x) - k_t error(G(z)), and the next k_t, which steers their ratio to gamma."""
-    real_error, fake_error = -real.mean(), -fake @ weights
+    real_error = -real.mean()
+    fake_error = -fake.mean(dim=0) @ mixture
     steered = balance + rate * (gamma * real_error - fake_error).detach()
     return real_error - balance * fake_error, steered.clamp(0, 1)
 
@@ -392,271 +392,539 @@ def orthogonal_loss(codes: Tensor) -> Tensor:
     return (cosines * others).sum(dim=2).mean() / max(k - 1, 1)
 
 
-def squared_slopes(scores: Tensor, x: Tensor) -> Tensor:
-    """|dD/dx|^2 for each sample, (B,), as part of the graph, so that D can learn from it."""
-    (gradient,) = torch.autograd.grad(scores.sum(), x, create_graph=True)
-    return gradient.square().flatten(1).sum(dim=1)
+class Autoencoder(nn.Module):
+    """BEGAN's discriminator: an image scores minus its reconstruction error, (M, 1).
 
-
-def wasserstein_penalty(critic: nn.Module, real: Tensor, fake: Tensor) -> Tensor:
-    """WGAN-GP: (|dD/dx| - 1)^2 at a random point between each real image and a fake one."""
-    between = real.lerp(fake, torch.rand_like(real[:, :1, :1, :1])).detach().requires_grad_()
-    return ((squared_slopes(critic(between), between) + 1e-12).sqrt() - 1).square().mean()
-
-
-# ---- Training ------------------------------------------------------------------------------------
-
-LOGGED = ("discriminator", "generator", "guide")  # what train_step returns
-
-
-def discriminator_loss(model: MSSGAN, args: Args, x: Tensor, penalty: float) -> Tensor:
-    """Eq. 9 or 12, or BEGAN's loss. x holds B reals, then B fakes."""
-    D, rows = parallel(model.discriminator), len(x) // 2 // model.k
-    weights = model.mixture.repeat(rows) / rows
-    x.requires_grad_(penalty > 0 and args.loss != "wgan-gp")
-    # One pass is faster, but the paper's BatchNorm must see reals and fakes apart.
-    scores = torch.cat([D(half) for half in x.chunk(2)]) if args.networks == "paper" else D(x)
-    real, fake = scores.view(2, -1)
-    if args.loss == "wgan-gp":
-        loss = wasserstein_d_loss(real, fake, weights)
-        return loss + penalty * wasserstein_penalty(D, *x.chunk(2)) if penalty else loss
-    if isinstance(net := model.discriminator, Autoencoder):
-        steering = (model.balance, args.began_gamma, args.began_rate)
-        loss, model.balance = began_d_loss(real, fake, weights, *steering)
-        from_rank_0(model.balance)
-        if net.variational:  # the error is a mean over pixels, so the KL term is divided likewise
-            loss = loss + vae_loss(*net.encoder(x.chunk(2)[0]).chunk(2, dim=1)) / x[0].numel()
-    else:
-        loss = jsd_d_loss(real, fake, weights)
-    # R1 + R2 (Mescheder et al. 2018): a flat D keeps giving the generators a useful gradient.
-    return loss + penalty * squared_slopes(scores, x).mean() if penalty else loss
-
-
-def train_step(model: MSSGAN, optimizers: list[Any], x: Tensor, args: Args, step: int) -> Tensor:
-    """Algorithm 1, with its loops over the generators done as one batch."""
-    G, D, k = parallel(model.generators), model.discriminator, model.k
-    g_optimizer, d_optimizer = optimizers
-    rows = max(2, math.ceil(args.batch_size / k))
-    penalty = 0 if step % args.penalty_every else args.penalty * args.penalty_every
-
-    # Create a batch from each G_i and one from the real distribution. Update the discriminator.
-    for _ in range(args.d_steps):
-        fake = G(torch.randn(rows, k, args.noise, device=x.device))
-        real = pixels(x[torch.randint(len(x), (rows * k,), device=x.device)])
-        d_loss = discriminator_loss(model, args, torch.cat([real, fake.detach()]), penalty)
-        descend(d_optimizer, d_loss)
-
-    # Update each generator: fool D, and stay in your subspace (Eq. 10 or 13).
-    if args.fakes == "fresh":
-        fake = G(torch.randn(rows, k, args.noise, device=x.device))
-    adversarial = {"jsd": jsd_g_loss, "logistic": logistic_g_loss}
-    g_loss = adversarial.get(args.loss, wasserstein_g_loss)(D(fake))
-    guidance = subspace_loss if args.guide == "classifier" else orthogonal_loss
-    guide_loss = guidance(model.guide(fake).view(rows, k, -1) / args.temperature)
-    descend(g_optimizer, g_loss + args.beta * guide_loss)
-
-    if step < args.tied * args.steps:
-        pool_weights(model.generators.body, k)
-    update_average(model.average, model.generators, rate=1 / (1 + args.average * step))
-    return torch.stack([d_loss, g_loss, guide_loss]).detach()
-
-
-@torch.no_grad()
-def pool_weights(layers: nn.Module, k: int) -> None:
-    """Give each generator the mean of all K's weights. Every subspace has eyes and hair, so early
-    on each generator can learn them from the whole batch rather than from its own few rows."""
-    for weight in layers.parameters():
-        each = weight.unflatten(0, (k, -1))
-        each.copy_(each.mean(dim=0))
-
-
-def offline_step(x: Tensor, args: Args, run: Run, keep: Callable[[], object] = object) -> MSSGAN:
-    """Section 3.3: compress, split the codes into subspaces, train the guide and freeze it.
-
-    `keep` saves the run after each phase, so a resumed run does not redo it.
+    `variational` makes it BEGANv3's, which we reconstructed from MSSGAN's description of it.
     """
-    if (12 if args.generators == "auto" else args.generators) * args.width**2 > 2**17:
-        fail("the networks would need too much memory; keep --generators x --width^2 under 2^17")
-    x = x[shuffled(len(x))[:20_000]]  # their codes take 650 MB, and more would not move a centre
-    net = compressor().to(x.device)
-    if "autoencoder" not in run:
-        print("Autoencoder: training", flush=True)
-        error = lambda rows: F.mse_loss(net(images := pixels(x[rows])), images)  # noqa: E731
-        fit(net, error, len(x), args.autoencoder_steps)
-        run["autoencoder"] = net.state_dict()
-        keep()
-    net.load_state_dict(run["autoencoder"])
-    if "subspaces" not in run:
-        codes = torch.empty(len(x), 4 * 4 * 512, device=x.device)
-        for part, images in zip(codes.split(128), x.split(128), strict=True):
-            part.copy_(net[0](pixels(images)).detach())
-        run["subspaces"] = find_subspaces(codes, args, run, most=12)
-        del codes, part
-        keep()
-    centers, labels, shares = (values.to(x.device) for values in run.pop("subspaces"))
 
-    torch.manual_seed(args.seed)
-    model = MSSGAN(args, *centers.shape).to(x.device)
-    model.encoder.load_state_dict(net[0].state_dict())
-    model.centers.copy_(centers)
-    if args.mixture == "shares":  # the paper's 1/k would draw a small subspace too often
-        model.mixture.copy_(shares)
-    if args.guide == "classifier":
-        pool, layers = model.guide[0], model.guide[1:]  # type: ignore[index]
-        small = torch.cat([pool(pixels(images)) for images in x.split(128)])
-        check_classifier(fit_classifier(layers, small, labels, args.guide_steps), run)
-    model.guide.requires_grad_(False)
-    del run["autoencoder"]
-    return model
+    def __init__(self, width: int, variational: bool = False) -> None:
+        super().__init__()
+        self.variational = variational
+        self.encoder = Encoder(width, 128 if variational else 64)
+        self.decoder = Generators(1, 64, math.ceil(width / 2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        code = self.encoder(x)
+        if self.variational:
+            mean, log_variance = code.chunk(2, dim=1)
+            code = mean + (log_variance / 2).exp() * torch.randn_like(mean)
+        return -(x - self.decoder(code).view_as(x)).flatten(1).abs().mean(dim=1, keepdim=True)
 
 
-def shuffled(count: int) -> Tensor:
-    """The same random order of rows in every run."""
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0))
-
-
-def find_subspaces(points: Tensor, args: Args, run: Run, most: int) -> tuple[Tensor, ...]:
-    """K-means: the centres (K, D), each point's subspace (N,), and the subspaces' shares (K,)."""
-    k = args.generators
-    if k == "auto":
-        k, run["silhouettes"] = kmeans.choose_k(points, most, args.seed)
-        best = run["silhouettes"].get(k, 0)
-        print(f"Generators: {k}, whose clusters stand apart best (silhouette {best:.2f})")
-    centers, labels, _ = kmeans.kmeans(points, min(k, len(points)), args.seed)
-    shares = labels.bincount(minlength=k) / len(labels)
-    if shares.min() == 0:
-        fail(f"the data has too few distinct samples for {k} subspaces; lower --generators")
-    print("Subspaces:", *(f"{share:.1%}" for share in shares), flush=True)
-    return centers, labels, shares
-
-
-def fit(net: nn.Module, loss: Callable[[Tensor], Tensor], count: int, steps: int) -> None:
-    """Ordinary training of a helper network; `loss` takes a batch of row numbers below `count`."""
-    optimizer = torch.optim.Adam(net.parameters(), fused=True)
-    device = next(net.parameters()).device
-    for step in metrics.counted(range(steps), steps, "Step"):
-        optimizer.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1 - step / steps)
-        descend(optimizer, loss(torch.randint(count, (128,), device=device)))
-
-
-def fit_classifier(net: nn.Module, x: Tensor, labels: Tensor, steps: int) -> float:
-    """Minimise Eq. 7 on nine tenths of the data; return the accuracy on the other tenth."""
-    order = torch.randperm(len(x), device=x.device)
-    test, seen = order.tensor_split([len(x) // 10])
-    fit(net, lambda rows: F.cross_entropy(net(x[seen[rows]]), labels[seen[rows]]), len(seen), steps)
-    right = sum(int((net(x[rows]).argmax(dim=1) == labels[rows]).sum()) for rows in test.split(512))
-    return right / len(test)
-
-
-def check_classifier(accuracy: float, run: Run) -> None:
-    run["classifier_accuracy"] = accuracy
-    advice = "; section 5.2 advises 90%, so raise --guide-steps or lower --generators"
-    print(f"Classifier: {accuracy:.1%} right on held-out data{advice * (accuracy < 0.9)}")
-
-
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    """One update. Gradients are computed for this optimiser's weights only."""
-    optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
-    optimizer.step()
+def choose_losses(config: "Config", balance: Tensor) -> Losses:
+    guide = orthogonal_loss if config.guide == "orthogonal" else subspace_loss
+    if config.loss == "wgan-gp":
+        return Losses(critic_loss, wasserstein_g_loss, guide)
+    if config.loss in ("began", "beganv3"):
+        gamma, rate = config.began_gamma, config.began_rate
+        began = partial(autoencoder_loss, balance=balance, gamma=gamma, rate=rate)
+        return Losses(began, wasserstein_g_loss, guide)
+    return Losses(
+        discriminator_loss, jsd_g_loss if config.loss == "jsd" else logistic_g_loss, guide
+    )
 
 
 @torch.no_grad()
 def update_average(average: nn.Module, live: nn.Module, rate: float) -> None:
-    """A GAN circles its goal rather than reaching it, so its mean weights beat its last ones."""
+    """Ours: a GAN circles its goal rather than reaching it, so its mean weights beat its last."""
     for mean, weight in zip(average.parameters(), live.parameters(), strict=True):
         mean.lerp_(weight, rate)
     for kept, statistic in zip(average.buffers(), live.buffers(), strict=True):
         kept.copy_(statistic)
 
 
-def make_optimizers(model: Any, args: Args) -> list[Any]:
-    betas = (args.adam_beta1, args.adam_beta2)
-    adam = partial(torch.optim.AdamW, betas=betas, weight_decay=args.weight_decay, fused=True)
-    return [adam(model.generators.parameters()), adam(model.discriminator.parameters())]
+@torch.no_grad()
+def pool_weights(layers: nn.Module, k: int) -> None:
+    """Ours: give each generator the mean of all K's weights. Every subspace has eyes and hair, so
+    each generator can learn them from the whole batch rather than from its own few rows."""
+    for weight in layers.parameters():
+        each = weight.unflatten(0, (k, -1))
+        each.copy_(each.mean(dim=0))
 
 
-def set_rates(optimizers: list[Any], args: Args, left: float) -> None:
-    """Over the cooldown G's rate falls to 0, and D's only to half, so that D keeps up with G."""
-    scale = min(1, left / args.cooldown) if args.cooldown else 1
-    optimizers[0].param_groups[0]["lr"] = args.lr * scale
-    optimizers[1].param_groups[0]["lr"] = args.lr_d * max(scale, 0.5)
+# ---- 4. Settings ---------------------------------------------------------------------------------
 
 
-def sped_up(*nets: nn.Module) -> Callable[..., Tensor]:
-    """train_step under --compile. On a GPU, small networks wait on kernel launches: so fuse their
-    kernels, replay them as CUDA graphs, and multiply in TF32."""
-    torch.set_float32_matmul_precision("high")
-    torch.compiler.set_stance("force_eager")  # previews and scores have shapes of their own
-    for net in nets:
-        net.forward = torch.compile(net.forward, mode="reduce-overhead", dynamic=False)
-
-    def update(model: Any, optimizers: list[Any], batch: Any, args: Args, step: int) -> Tensor:
-        # A gradient penalty differentiates twice, which compiled code cannot.
-        penalised = vars(args).get("penalty") and step % args.penalty_every == 0
-        stance = torch.compiler.set_stance("force_eager" if penalised else "default")
-        with stance, explained("--compile failed", "Leave it out"):
-            torch.compiler.cudagraph_mark_step_begin()
-            return train_step(model, optimizers, batch, args, step)
-
-    return update
+def flag(default: Any, meaning: str, within: tuple = (), words: tuple = (), kind: Any = str) -> Any:
+    """A field that is also a flag. It takes a number `within` a range, or one of `words`."""
+    about = {"meaning": meaning, "within": within, "words": words, "kind": kind}
+    return field(default=default, metadata=about)
 
 
-def train(
-    model: nn.Module, update: Callable[..., Tensor], args: Args, run: Run, flags: Args
-) -> None:
-    """Repeat update(optimizers, step) from where the run stands, with a log and checkpoints."""
-    optimizers, steps, log = make_optimizers(model, args), run["steps"], run["log"]
-    for optimizer, state in zip(optimizers, run.get("optimizers", []), strict=False):
-        optimizer.load_state_dict(state)
-    from_rank_0(*model.state_dict().values())
-    totals = run["totals"] = run["totals"].to(flags.device)  # the losses since the last log row
-    previews = {round(steps * (i / 30) ** 2 + 5, -1) for i in range(30)}  # most change comes early
+@dataclass(frozen=True)
+class Config:
+    """The settings that a run stores. The defaults are --preset fast."""
+
+    preset: str = flag("fast", "defaults for the other flags", words=("fast", "paper"))
+    seed: int = flag(0, "of the run; with --sample or --evaluate, of the draw", (0, 2**32))
+    generators: int | str = flag(5, "K; auto picks it from the data", (1, 100), ("auto",))
+    beta: float = flag(0.3, "weight of the guide in Eq. 10*", (0.0, 1e3))
+    noise: int = flag(64, "size of z*", (1, 1024))
+    width: int = flag(16, "base number of channels", (1, 256))
+    batch_size: int = flag(30, "reals per step and rank; the Gs share as many fakes", (1, 1024))
+    steps: int | None = flag(15_000, "generator updates", (1, 10**8))
+    epochs: int | None = flag(None, "or this many passes over the data", (1, 10**4))
+    autoencoder_steps: int = flag(150, "pre-training of the autoencoder*", (1, 10**6))
+    guide_steps: int = flag(1500, "pre-training of the classifier*", (1, 10**6))
+    lr: float = flag(3e-3, "the generators' learning rate*", (0.0, 1e3))
+    lr_d: float = flag(2e-3, "the discriminator's learning rate*", (0.0, 1e3))
+    adam_beta1: float = flag(0.0, "Adam's momentum", (0.0, 0.9999))
+    adam_beta2: float = flag(0.99, "Adam's memory of gradient sizes", (0.0, 0.9999))
+    # The baselines
+    loss: str = flag(
+        "logistic",
+        "the adversarial loss*",
+        words=("logistic", "jsd", "wgan-gp", "began", "beganv3"),
+    )
+    guide: str = flag("classifier", "MSSGAN's or MGO-GAN's", words=("classifier", "orthogonal"))
+    d_steps: int = flag(1, "updates of D per step", (1, 100))
+    began_gamma: float = flag(1.0, "BEGAN's target for fakes' error over reals'", (0.0, 2.0))
+    began_rate: float = flag(0.1, "how fast BEGAN steers to it", (0.0, 1.0))
+    # Ours: see docs/celeba.md
+    networks: str = flag("fast", "layers of G and D", words=("fast", "paper"))
+    mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
+    fakes: str = flag("reused", "G learns on D's batch, or a new one", words=("reused", "fresh"))
+    temperature: float = flag(5.0, "divides the classifier's logits", (0.01, 100.0))
+    tied: float = flag(0.9, "first share of the run, in which the Gs pool convolutions", (0.0, 1.0))
+    weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
+    cooldown: float = flag(0.5, "last share of the run, over which the rates fall", (0.0, 1.0))
+    penalty: float = flag(1.0, "weight of D's gradient penalty", (0.0, 1e3))
+    penalty_every: int = flag(8, "steps between penalties", (1, 100))
+    average: float = flag(0.06, "sample from G averaged over this share of the run", (0.0, 1.0))
+
+
+PAPER = Config(  # section 3.3
+    preset="paper", beta=0.01, noise=100, width=64, batch_size=128, steps=None, epochs=35,
+    autoencoder_steps=5000, guide_steps=5000, lr=2e-4, lr_d=2e-4, adam_beta1=0.5, adam_beta2=0.999,
+    loss="jsd", began_gamma=0.5, began_rate=0.001,
+    networks="paper", mixture="uniform", fakes="fresh", temperature=1.0, tied=0.0,
+    weight_decay=0.0, cooldown=0.0, penalty=0.0, penalty_every=1, average=0.0,
+)  # fmt: skip
+ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): other defaults
+    ("paper", "wgan-gp"): {"penalty": 10.0, "d_steps": 5},
+    ("paper", "began"): {"beta": 1e-4, "lr": 1e-4, "lr_d": 1e-4},
+    ("paper", "beganv3"): {"generators": 1, "lr": 1e-4, "lr_d": 1e-4},
+    ("paper", "orthogonal"): {"beta": 1.0},
+    ("fast", "wgan-gp"): {"penalty": 2.0, "penalty_every": 1},
+    ("fast", "began"): {"beta": 0.02},
+    ("fast", "orthogonal"): {"mixture": "uniform"},
+}
+HELP_NOTES = "A * marks what the paper leaves open. A baseline changes these defaults:"
+HELP_NOTES += "".join(f"\n  {', '.join(case)}: {values}" for case, values in ADJUSTED.items())
+DATA_HELP = (
+    "a folder of images; without it, data/celeba. For CelebA, unzip img_align_celeba.zip from "
+    "https://mmlab.ie.cuhk.edu.hk/projects/CelebA.html there"
+)
+
+
+def configure(**given: Any) -> Config:
+    """The preset, then what its loss changes, then what its guide changes, then what is given."""
+    config = PAPER if given.get("preset") == "paper" else Config()
+    for choice in ("loss", "guide"):
+        config = replace(config, **ADJUSTED.get((config.preset, given.get(choice, "")), {}))
+    return override(config, given)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags that a run does not store."""
+
+    data: str | None = flag(None, DATA_HELP)
+    out: Path = flag(Path("runs/NAME"), "the run folder; by default a new one", kind=Path)
+    device: str = flag("auto", "auto is cuda, else mps, else cpu")
+    eager: bool = flag(False, "on CUDA, run each step's Python rather than replay a graph")
+    checkpoint_every: int | None = flag(None, "in steps; by default about 30 s", (1, 500_000))
+    resume: bool = flag(False, "go on with the run in --out; more --steps or --epochs lengthen it")
+    evaluate: bool = flag(False, "score the run in --out")
+    sample: int | None = flag(None, "draw this many from the run in --out", (1, 100_000))
+    network: str = flag("torchvision", "the Inception of FID", words=tuple(metrics.NETWORKS))
+    fid_samples: int = flag(1000, "images a side", (0, 100_000))
+    attributes: bool = flag(False, "add section 4.3's attribute study")
+
+
+# ---- 5. Data -------------------------------------------------------------------------------------
+
+DEFAULT_DATA = "data/celeba"
+MAX_IMAGES = 500_000  # 6 GB
+
+
+@dataclass
+class Source:
+    """What a run records of its data."""
+
+    name: str
+    path: str
+    samples: int
+    checksum: int
+
+
+class Data(NamedTuple):
+    x: Tensor  # (N, 3, 64, 64) uint8
+    names: list[str]  # to look up attributes, which training never sees
+    source: Source
+
+
+def pixels(images: Tensor) -> Tensor:
+    """uint8 -> [-1, 1], the range of the generators' tanh."""
+    return images.div(127.5).sub_(1)
+
+
+def to_bytes(images: Tensor) -> Tensor:
+    return ((images + 1) * 127.5).round().byte()
+
+
+def read_square(file: Path) -> np.ndarray:
+    """The largest central square, at 64x64: (3, 64, 64) uint8."""
+    square = ImageOps.fit(metrics.read_image(file, least=128), (64, 64))
+    return np.asarray(square).transpose(2, 0, 1)
+
+
+def load_data(path: Path | str | None = None, device: str = "cpu") -> Data:
+    path = Path(path or DEFAULT_DATA).resolve()
+    files = metrics.find_files(path)
+    if not 20 <= len(files) <= MAX_IMAGES:
+        raise ValueError(f"need 20 to {MAX_IMAGES:,} images, found {len(files):,}")
+    print(f"Reading {len(files):,} images", flush=True)
+    x = np.empty((len(files), 3, 64, 64), np.uint8)
+    images = metrics.in_parallel(read_square, files)
+    for i, image in enumerate(metrics.counted(images, len(x), "Reading")):
+        x[i] = image
+    source = Source(path.name, str(path), len(x), zlib.crc32(x.data))
+    return Data(torch.from_numpy(x).to(device), [file.stem.lower() for file in files], source)
+
+
+def read_attributes(data: Data) -> tuple[list[str], Tensor, Tensor]:
+    """The attributes' names, the rows of data.x that have them, and their values, 0 or 1."""
+    folder = Path(data.source.path)
+    places = [*metrics.find_files(folder, {".txt", ".csv"}), *folder.parent.iterdir()]
+    files = [f for f in places if re.fullmatch(r"list_attr_celeba\.(txt|csv)", f.name.lower())]
+    if not files:
+        raise ValueError(f"no list_attr_celeba.txt or .csv is in or beside {folder}")
+    lines = files[0].read_text(encoding="utf-8-sig").splitlines()
+    # A cell of the .csv ends at a comma or semicolon, and may be quoted or hold spaces.
+    cell = r'[^\s,;"]+(?: [^\s,;"]+)*' if files[0].suffix.lower() == ".csv" else r"\S+"
+    table = (row for line in lines if len(row := re.findall(cell, line)) > 1)
+    header = next(table, [])
+    if len(header) == 41:  # the .csv also names its column of file names
+        del header[0]
+    index = {name: i for i, name in enumerate(data.names)}
+    if len(index) < len(data.names):
+        raise ValueError("two images have the same name, so their attributes are ambiguous")
+    found = {}
+    for name, *values in table:
+        if len(header) != 40 or len(values) != 40 or not {"1", "0", "-1"}.issuperset(values):
+            raise ValueError(f"{files[0]}, row {name}: need 40 names, and 1 or -1 under each")
+        if (stem := name.rsplit(".", 1)[0].lower()) in index:
+            found[index[stem]] = [value == "1" for value in values]
+    if len(found) < 20:
+        raise ValueError(f"{files[0]} lists only {len(found)} of the images; 20 are needed")
+    rows = sorted(found)
+    return header, torch.tensor(rows), torch.tensor([found[i] for i in rows]).float()
+
+
+# ---- 6. Training ---------------------------------------------------------------------------------
+
+NAME, FORMAT = "mssgan_celeba", 1  # stamped on checkpoints
+LOGGED = ("discriminator", "generator", "guide")  # what train_step returns
+CLUSTERED = 20_000  # images; their codes take 650 MB, and more would not move a centre
+RANKS = int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
+RANK = int(os.environ.get("RANK", 0)) if RANKS > 1 else 0
+
+
+class MSSGAN(nn.Module):
+    """Figure 1: the networks that the settings ask for."""
+
+    def __init__(self, config: Config, k: int) -> None:
+        super().__init__()
+        self.k, self.noise = k, config.noise
+        width, paper = config.width, config.networks == "paper"
+        self.generators = Generators(k, config.noise, width, paper)
+        self.average = copy.deepcopy(self.generators).requires_grad_(False).eval()
+        self.discriminator: nn.Module = Encoder(width, 1)
+        if config.loss in ("began", "beganv3"):
+            self.discriminator = Autoencoder(width, config.loss == "beganv3")
+        elif paper:  # a gradient penalty is per sample, and BatchNorm would mix the samples
+            self.discriminator = paper_discriminator(width, config.penalty == 0)
+        self.encoder: Any = compressor()[0].requires_grad_(False)
+        self.guide: Any = classifier(k)
+        if config.guide == "orthogonal":  # MGO-GAN's encoder is not public: ours is this one
+            self.guide = self.encoder
+        self.centers = nn.Buffer(torch.zeros(k, 4 * 4 * 512))  # of the subspaces
+        self.mixture = nn.Buffer(torch.full((k,), 1 / k))  # how often each generator is drawn
+        self.balance = nn.Buffer(torch.zeros(()))  # BEGAN's k_t
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+                layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
+
+
+@dataclass
+class Run:
+    """A model and its history. checkpoint.pt holds these fields, under these names."""
+
+    settings: Config
+    data: Source
+    model: MSSGAN
+    optimizers: list[Optimizer]  # G's and D's
+    out: Path  # its folder, which is not stored
+    steps: int
+    step: int = 0
+    log: list[list[float]] = field(default_factory=list)
+    totals: Tensor = field(default_factory=lambda: torch.zeros(len(LOGGED)))  # since the last row
+    seconds: dict[str, float] = field(default_factory=dict)  # of each phase
+    classifier_accuracy: float | None = None
+    silhouettes: dict[int, float] | None = None  # of each K that auto tried
+    labels: Tensor | None = None  # (N,) your own clustering, if it replaces K-means
+
+
+def train_autoencoder(config: Config, data: Data, out: Path) -> nn.Sequential:
+    """Train the compressor, and save it: it may take minutes, and the rest of new_run seconds."""
+    x = data.x[metrics.shuffled(len(data.x))[:CLUSTERED]]
+    torch.manual_seed(config.seed)
+    net, steps = compressor().to(x.device), config.autoencoder_steps
+    print("Training the autoencoder", flush=True)
+    progress = metrics.counted(range(steps), steps, "Step")
+
+    def error(rows: Tensor) -> Tensor:
+        next(progress)
+        images = pixels(x[rows])
+        return F.mse_loss(net(images), images)
+
+    fit(net, error, len(x), steps)
+    if RANK == 0:
+        saved = {"script": NAME, "format": FORMAT, "autoencoder": net.state_dict()}
+        with metrics.whole_file(out / "checkpoint.pt") as file:
+            torch.save(saved | {"settings": asdict(config), "data": asdict(data.source)}, file)
+    return net
+
+
+def new_run(
+    config: Config, data: Data, out: Path | str, labels: Tensor | None = None,
+    autoencoder: nn.Sequential | None = None,
+) -> Run:  # fmt: skip
+    """Build the model and do the offline step. `labels`, (N,), may give your own subspaces."""
+    if (12 if config.generators == "auto" else int(config.generators)) * config.width**2 > 2**17:
+        fail("the networks would need too much memory; keep --generators x --width^2 under 2^17")
+    start, rows = time.monotonic(), metrics.shuffled(len(data.x))[:CLUSTERED]
+    own_labels = None if labels is None else kmeans.check_labels(labels, data.x)
+    labels = None if own_labels is None else own_labels[rows]
+    if autoencoder is None:
+        autoencoder = train_autoencoder(config, data, unused_folder(out))
+    encoder = autoencoder[0].requires_grad_(False)
+    codes = encode(encoder, data.x[rows])
+    k, silhouettes = count_generators(config, codes, labels, most=12)
+    if RANKS > 1:  # rounding may have made another rank choose another K
+        dist.broadcast(chosen := torch.tensor(k), src=0)
+        k = int(chosen)
+
+    torch.manual_seed(config.seed)
+    model = MSSGAN(config, k).to(codes.device)
+    model.encoder.load_state_dict(encoder.state_dict())
+    optimizers, steps = make_optimizers(model, config), count_steps(config, len(data.x))
+    run = Run(config, data.source, model, optimizers, Path(out), steps)
+    run.silhouettes, run.labels = silhouettes, own_labels
+    if config.guide == "orthogonal":
+        if labels is not None:
+            fail("MGO-GAN has no subspaces; leave out your labels, or use the classifier")
+        centers, labels, _ = kmeans.kmeans(codes, k, config.seed)  # for the report
+    else:
+        pool, C = model.guide[0], model.guide[1:]  # pooling has no weights, so it is done once
+        x = torch.cat([pool(pixels(data.x[part])) for part in rows.split(128)])
+        if labels is None:
+            centers, labels, accuracy = offline_step(
+                C, x, codes, k, config.guide_steps, config.seed
+            )
+        else:
+            centers = kmeans.means(codes, labels)
+            accuracy = fit_classifier(C, x, labels, config.guide_steps)
+        run.classifier_accuracy = accuracy
+    keep_subspaces(run, centers, labels)
+    run.seconds["offline"] = time.monotonic() - start
+    return run
+
+
+def encode(encoder: nn.Module, x: Tensor) -> Tensor:
+    """The codes of uint8 images, a few at a time: (N, 3, 64, 64) -> (N, 8192)."""
+    codes = torch.empty(len(x), 4 * 4 * 512, device=x.device)
+    for part, images in zip(codes.split(128), x.split(128), strict=True):
+        part.copy_(encoder(pixels(images)))
+    return codes
+
+
+def model_for(saved: dict[str, Any]) -> MSSGAN:
+    """An untrained model of a checkpoint's sizes."""
+    if "autoencoder" in saved:
+        raise ValueError("it has only its autoencoder so far")
+    return MSSGAN(saved["settings"], k=len(saved["model"]["centers"]))
+
+
+def count_generators(
+    config: Config, points: Tensor, labels: Tensor | None, most: int
+) -> tuple[int, dict[int, float] | None]:
+    """K, and the silhouette of each K that was tried. Your own clustering has its own K."""
+    if labels is not None:
+        return int(labels.max()) + 1, None
+    if isinstance(config.generators, int):
+        if config.generators > len(points):
+            fail(f"there are too few distinct samples for {config.generators} --generators")
+        return config.generators, None
+    k, silhouettes = kmeans.choose_k(points, most, config.seed)
+    print(f"Generators: {k}, whose clusters stand apart best", flush=True)
+    return k, silhouettes
+
+
+def keep_subspaces(run: Run, centers: Tensor, labels: Tensor) -> None:
+    """Store the offline step's result in the model, and report it."""
+    shares = labels.bincount(minlength=run.model.k) / len(labels)
+    if shares.min() == 0:
+        fail(f"there are too few distinct samples for {run.model.k} --generators")
+    run.model.centers.copy_(centers)
+    if run.settings.mixture == "shares":  # Ours: 1/K would draw a small subspace too often
+        run.model.mixture.copy_(shares)
+    print("Subspaces:", *(f"{share:.1%}" for share in shares), flush=True)
+    if run.classifier_accuracy is not None:
+        print(f"Classifier: {run.classifier_accuracy:.1%} right on held-out data")
+        if run.classifier_accuracy < 0.9:
+            print("Section 5.2 advises 90%, so raise --guide-steps or lower --generators")
+
+
+def count_steps(config: Config, samples: int) -> int:
+    return config.steps or math.ceil((config.epochs or 1) * samples / (config.batch_size * RANKS))
+
+
+def make_optimizers(model: MSSGAN, config: Config) -> list[Optimizer]:
+    betas = (config.adam_beta1, config.adam_beta2)
+    adam = partial(torch.optim.AdamW, betas=betas, weight_decay=config.weight_decay, fused=True)
+    return [
+        adam(model.generators.parameters(), config.lr),
+        adam(model.discriminator.parameters(), config.lr_d),
+    ]
+
+
+def set_rates(run: Run) -> None:
+    """Ours: over the cooldown G's rate falls to 0, and D's only to half, so that D keeps up."""
+    config, left = run.settings, 1 - run.step / run.steps
+    if left <= 0:
+        fail(f"the run has taken all of its {run.steps:,} steps; raise run.steps")
+    scale = min(1, left / config.cooldown) if config.cooldown else 1
+    run.optimizers[0].param_groups[0]["lr"] = config.lr * scale
+    run.optimizers[1].param_groups[0]["lr"] = config.lr_d * max(scale, 0.5)
+
+
+def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
+    """A function that takes the run's next step, and returns its losses."""
+    config, model, x = run.settings, run.model, data.x
+    G, D = model.generators, model.discriminator
+    g_optimizer, d_optimizer = run.optimizers
+    rows = max(2, math.ceil(config.batch_size / model.k))
+
+    def C(images: Tensor) -> Tensor:
+        """Ours: softened, it pushes samples less far from the subspaces' borders."""
+        return model.guide(images) / config.temperature
+
+    def draw() -> tuple[Tensor, Tensor]:
+        z = torch.randn(rows, model.k, config.noise, device=x.device)
+        return pixels(x[torch.randint(len(x), (rows * model.k,), device=x.device)]), z
+
+    def paper_step(penalty: float) -> Tensor:
+        real, z = draw()
+        return train_step(
+            G, D, C, g_optimizer, d_optimizer, real, z, model.mixture, config.beta,
+            penalty, reuse=config.fakes == "reused", logistic=config.loss == "logistic",
+        )  # fmt: skip
+
+    step: Callable[[float], Tensor] = paper_step
+    if config.loss not in ("jsd", "logistic") or config.guide != "classifier" or config.d_steps > 1:
+        losses = choose_losses(config, model.balance)
+        step = partial(baseline_step, model, C, run.optimizers, losses, draw, config)
+    # Ours: the penalty is slow, so it is applied rarely, and that much more strongly.
+    plain: Callable[[], Tensor] = partial(step, 0)
+    penalised: Callable[[], Tensor] = partial(step, config.penalty * config.penalty_every)
+    if x.is_cuda and RANKS == 1 and not eager:
+        plain, penalised = Graphed(plain, run.optimizers), Graphed(penalised, run.optimizers)
+
+    def take_step() -> Tensor:
+        torch.manual_seed(hash((config.seed, RANK, run.step + 1)))  # other batches on each rank
+        set_rates(run)
+        losses = penalised() if run.step % config.penalty_every == 0 else plain()
+        if RANKS > 1:
+            dist.broadcast(model.balance, src=0)
+        if run.step < config.tied * run.steps:
+            pool_weights(G.body, model.k)
+        update_average(model.average, G, rate=1 / (1 + config.average * run.step))
+        return record(run, losses)
+
+    return take_step
+
+
+def train(run: Run, data: Data, save_every: int | None = None, eager: bool = False) -> None:
+    print(f"Training in {run.out}", flush=True)
+    take_steps(run, stepper(run, data, eager), save_every)
+
+
+def take_steps(run: Run, take_step: Callable[[], Tensor], save_every: int | None) -> None:
+    """Take the run's remaining steps, with previews and checkpoints."""
+    previews = {round(run.steps * (i / 30) ** 2 + 5, -1) for i in range(30)}  # dense at first
     # Once glibc has freed a block this large, it keeps smaller ones between steps for reuse.
     torch.empty(30_000_000, dtype=torch.uint8)
-    progress = Progress(run)
-    with stop_requests() as stop:
-        next_save = save_run(model, optimizers, run, flags.out)
-        for step in range(run["step"] + 1, steps + 1):
-            torch.manual_seed(hash((args.seed, RANK, step)))  # other batches on each rank
-            set_rates(optimizers, args, left=1 - (step - 1) / steps)
-            totals += update(optimizers, step - 1)
-            run["step"] = step
-            if step % 50 == 0 or step == steps:  # reading a GPU's numbers makes it wait
-                check_finite([totals], run)
-                log.append([step, *(totals / ((step - 1) % 50 + 1)).tolist()])
-                totals.zero_()
-            if RANK == 0 and (step in previews or step == steps):
-                preview(model, run, flags.out)
-            progress.update()
-            stopping = torch.tensor(len(stop))
-            if dist.is_initialized():  # if one rank is told to stop, all do, at the same step
+    start = time.monotonic() - run.seconds.get("training", 0)
+    with deferred_signals() as signals, shared_gradients(run.model):
+        next_save = save_run(run) if RANK == 0 else math.inf
+        for step in metrics.counted(
+            range(run.step + 1, run.steps + 1), run.steps, "Step", run.step
+        ):
+            take_step()
+            if RANK == 0 and (step in previews or step == run.steps):
+                preview(run)
+            run.seconds["training"] = time.monotonic() - start
+            due = step % save_every == 0 if save_every else time.monotonic() > next_save
+            stopping = torch.tensor(len(signals))
+            if RANKS > 1:  # if one rank is told to stop, all do, at the same step
                 dist.all_reduce(stopping)
-            every = flags.checkpoint_every
-            due = step % every == 0 if every else time.monotonic() > next_save
-            if stopping or due or step == steps:
-                next_save = save_run(model, optimizers, run, flags.out)
+            if RANK == 0 and (due or stopping or step == run.steps):
+                next_save = save_run(run)
             if stopping:
                 raise KeyboardInterrupt
 
 
-def parallel(net: nn.Module) -> nn.Module:
-    """Under torchrun, the network with its gradients averaged over the ranks."""
-    return wrapped(net) if dist.is_initialized() else net
+@contextmanager
+def shared_gradients(model: nn.Module) -> Iterator[None]:
+    """Under torchrun, start from rank 0's weights, and average each gradient over the ranks."""
+
+    def average(weight: Any) -> None:
+        dist.all_reduce(weight.grad.div_(RANKS))
+
+    with ExitStack() as hooks:
+        if RANKS > 1:
+            for values in model.state_dict().values():
+                dist.broadcast(values, src=0)
+            for weight in model.parameters():
+                if weight.requires_grad:
+                    hooks.enter_context(weight.register_post_accumulate_grad_hook(average))
+        yield
 
 
-@cache
-def wrapped(net: nn.Module) -> nn.Module:
-    return nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
+# ---- 7. Samples and scores -----------------------------------------------------------------------
 
 
-def from_rank_0(*tensors: Tensor) -> None:
-    """Under torchrun, overwrite the tensors with rank 0's."""
-    for values in tensors if dist.is_initialized() else ():
-        dist.broadcast(values, src=0)
+def sample(
+    model: MSSGAN, count: int, seed: int = 0, generator: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Samples from the mixture, or from one generator, and the generator that made each."""
+    rng = torch.Generator().manual_seed(seed)
+    if generator is None:
+        owners = kmeans.draw(model.mixture.cpu(), count, rng)
+    else:
+        owners = torch.full((count,), generator)
+    return generate(model, owners, rng), owners.to(model.mixture.device)
 
 
-# ---- Evaluation ----------------------------------------------------------------------------------
+def run_generators(G: nn.Module, model: MSSGAN, owners: Tensor, rng: torch.Generator) -> Tensor:
+    """All K generators run together, so the n-th request for generator i takes G(z)[n, i]."""
+    requests_so_far = F.one_hot(owners, model.k).cumsum(dim=0)  # (N, K)
+    n = requests_so_far[torch.arange(len(owners)), owners] - 1
+    z = torch.randn(int(n.max()) + 1, model.k, model.noise, generator=rng)
+    return G(z.to(model.mixture.device))[n, owners]
 
 
 @torch.no_grad()
@@ -667,63 +935,62 @@ def generate(model: MSSGAN, owners: Tensor, rng: torch.Generator) -> Tensor:
     return torch.cat([*images])
 
 
-def to_bytes(images: Tensor) -> Tensor:
-    return ((images + 1) * 127.5).round().byte()
+def as_points(model: MSSGAN, x: Tensor) -> Tensor:
+    """Samples as K-means sees them."""
+    return encode(model.encoder, x)
 
 
-def run_generators(G: nn.Module, model: MSSGAN, owners: Tensor, rng: torch.Generator) -> Tensor:
-    """All generators run together; the n-th request for generator i takes its n-th row."""
-    row = F.one_hot(owners, model.k).cumsum(dim=0).gather(1, owners[:, None])[:, 0] - 1
-    z = torch.randn(int(row.max()) + 1, model.k, model.noise, generator=rng)
-    return G(z.to(model.mixture.device))[row * model.k + owners]
+def subspaces_of(run: Run, x: Tensor, rows: Tensor) -> Tensor:
+    """The subspace of each of these rows of the real data."""
+    if run.labels is not None:
+        return run.labels.to(x.device)[rows]
+    parts = (as_points(run.model, x[part]) for part in rows.split(2048))
+    return torch.cat([kmeans.nearest(points, run.model.centers) for points in parts])
 
 
-def sample(model: MSSGAN, count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Samples from the mixture, and the generator that made each."""
-    rng = torch.Generator().manual_seed(seed)
-    owners = kmeans.draw(model.mixture.cpu(), count, rng)
-    return generate(model, owners, rng), owners.to(model.mixture.device)
-
-
-@torch.no_grad()
-def subspaces_of(x: Tensor, model: MSSGAN) -> Tensor:
-    codes = (model.encoder(pixels(part)) for part in x.split(128))
-    return torch.cat([kmeans.nearest(part, model.centers) for part in codes])
-
-
-def check_generators(model: MSSGAN, x: Tensor, held: bool, seed: int) -> list[dict[str, Any]]:
-    """Is each generator inside its subspace, by K-means itself, and as varied as that subspace?"""
-    rng, subspaces, rows = torch.Generator().manual_seed(seed), subspaces_of(x, model), []
+def check_generators(run: Run, x: Tensor, rows: Tensor, guided: bool, seed: int) -> list[dict]:
+    """Is each generator inside its subspace, and as varied as its real members among `rows`?"""
+    model, subspaces = run.model, subspaces_of(run, x, rows).cpu()
+    known: Tensor = model.centers
+    known_subspaces = torch.arange(model.k)
+    if run.labels is not None:  # your own clustering: a sample goes with the nearest real one
+        known, known_subspaces = as_points(model, x[rows[:20_000]]), subspaces[:20_000]
     owners = torch.arange(model.k).repeat(min(2000, 20_000 // model.k))
-    fakes = generate(model, owners, rng)
+    fakes = generate(model, owners, torch.Generator().manual_seed(seed))
+    report = []
     for i in range(model.k):
-        fake, real = fakes[i :: model.k], x[(subspaces == i).nonzero()[:2000, 0]]
-        inside = float((subspaces_of(fake, model) == i).float().mean())
+        fake = fakes[owners == i]
+        real = x[rows[subspaces == i][:2000]]
+        nearest = kmeans.nearest(as_points(model, fake), known).cpu()
+        inside = float((known_subspaces[nearest] == i).float().mean())
         made, wanted = (float(v.float().var(dim=0, correction=0).sum()) for v in (fake, real))
         variety = math.sqrt(made / wanted) if wanted else 1.0
-        fault = "has left its subspace" if held and inside < 0.9 else ""
-        fault = "has died: its samples barely vary" if variety < 0.25 else fault
+        fault = ""
+        if variety < 0.25:
+            fault = "has died: its samples barely vary"
+        elif guided and inside < 0.9:
+            fault = "has left its subspace"
         share = float(model.mixture[i])
-        rows.append({"share": share, "inside": inside, "variety": variety, "fault": fault})
-    return rows
+        report.append({"share": share, "inside": inside, "variety": variety, "fault": fault})
+    return report
 
 
-def inception_scores(model: MSSGAN, data: Data, flags: Args, seed: int) -> dict[str, Any]:
+def inception_scores(model: MSSGAN, data: Data, options: Options, seed: int) -> dict[str, Any]:
     """Samples against real images, beside other real images against the same."""
-    count = min(flags.fid_samples, len(data.x) // 2)
+    count = min(options.fid_samples, len(data.x) // 2)
     if count < 10:
         return {"method": "FID is missing: use --evaluate with --fid-samples 10 or more"}
     try:
-        net = metrics.Inception(flags.network, flags.device)
+        net = metrics.Inception(options.network, str(data.x.device))
     except ValueError as error:
         return {"method": f"FID is missing: {error}, then use --evaluate"}
-    rows = metrics.counted(shuffled(len(data.x))[: 2 * count], 2 * count, "Inception, real")
-    key = f"{NAME} {data.about['checksum']} {len(data.x)} {count}"
+    rows = metrics.counted(metrics.shuffled(len(data.x))[: 2 * count], 2 * count, "Inception, real")
+    key = f"{NAME} {data.source.checksum} {len(data.x)} {count}"
     real, other = net.remembered((data.x[row] for row in rows), key).chunk(2)
     fake = net.features(metrics.counted(sample(model, count, seed)[0], count, "Inception"))
     return {
         "method": f"{count:,} samples against {count:,} real images, in Inception-v3 "
-        f"({flags.network}). Real: {count:,} others against the same.",
+        f"({options.network}). Real: {count:,} others against the same.",
         "model": metrics.image_scores(real, fake),
         "real": metrics.image_scores(real, other),
     }
@@ -744,7 +1011,7 @@ def study_attributes(model: MSSGAN, data: Data, seed: int) -> dict[str, Any]:
             [net(normalize(p, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])) for p in larger]
         )
 
-    chosen = shuffled(len(rows))[:5000]
+    chosen = metrics.shuffled(len(rows))[:5000]
     x, y = features(data.x[rows[chosen]]), values[chosen].to(data.x.device)
     mean, seen = x.mean(dim=0), len(x) * 4 // 5
     x = x - mean
@@ -766,32 +1033,24 @@ def study_attributes(model: MSSGAN, data: Data, seed: int) -> dict[str, Any]:
     }
 
 
-def evaluate(model: MSSGAN, data: Data, args: Args, flags: Args, seed: int) -> dict[str, Any]:
-    held, x = args.guide == "classifier" and args.beta > 0, data.x[shuffled(len(data.x))[:20_000]]
-    result: dict[str, Any] = {"generators": check_generators(model, x, held, seed)}
-    result |= inception_scores(model, data, flags, seed)
-    if flags.attributes:
+def evaluate(run: Run, data: Data, options: Options, seed: int = 0) -> dict[str, Any]:
+    rows = metrics.shuffled(len(data.x))[:CLUSTERED]
+    guided = run.settings.guide == "classifier" and run.settings.beta > 0
+    scores: dict[str, Any] = {"generators": check_generators(run, data.x, rows, guided, seed)}
+    scores |= inception_scores(run.model, data, options, seed)
+    if options.attributes:
         try:
-            study = result["attributes"] = study_attributes(model, data, seed)
+            study = scores["attributes"] = study_attributes(run.model, data, seed)
             line = "{accuracy:.1%} right on held-out faces; the majority guess, {majority:.1%}"
-            result["method"] += "\nAttributes: " + line.format(**study)
+            scores["method"] += "\nAttributes: " + line.format(**study)
         except ValueError as error:
-            result["method"] += f"\nAttributes are missing: {error}, then use --evaluate"
-    return result
+            scores["method"] += f"\nAttributes are missing: {error}, then use --evaluate"
+    return scores
 
 
-# ---- Plots ---------------------------------------------------------------------------------------
+# ---- 8. Plots ------------------------------------------------------------------------------------
 
 COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
-
-
-@contextmanager
-def figure(path: Path, run: Run, size: tuple[float, float], panels: int = 1) -> Iterator[Any]:
-    """Axes to draw on. The saved picture names its data and its step."""
-    fig = Figure(figsize=size, layout="constrained")
-    yield fig.subplots(1, panels)
-    fig.supxlabel(f"{run['data']['name']}, step {run['step']:,}", size=8, parse_math=False)
-    write(path, partial(fig.savefig, format="png"))
 
 
 def show_rows(ax: Axes, images: Tensor, groups: int, name: str) -> None:
@@ -804,69 +1063,141 @@ def show_rows(ax: Axes, images: Tensor, groups: int, name: str) -> None:
     ax.set_yticklabels(map(str, range(groups)))
 
 
-def preview(model: Any, run: Run, out: Path, name: str = "preview.png") -> None:
+def preview(run: Run, name: str = "preview.png") -> None:
     """Figure 6: a row per generator, always from the same noise."""
-    owners = torch.arange(model.k).repeat_interleave(10 * max(5 // model.k, 1))
-    images = generate(model, owners, torch.Generator().manual_seed(0))
-    with figure(out / name, run, (9, 0.4 + 0.086 * len(images))) as ax:
-        show_rows(ax, images, model.k, "generator")
+    k = run.model.k
+    owners = torch.arange(k).repeat_interleave(10 * max(5 // k, 1))
+    images = generate(run.model, owners, torch.Generator().manual_seed(0))
+    with figure(run, name, (9, 0.4 + 0.086 * len(images))) as ax:
+        show_rows(ax, images, k, "generator")
 
 
-def save_samples(samples: Tensor, owners: Tensor, run: Run, out: Path) -> None:
-    write(out / "samples.npz", partial(np.savez, samples=samples, generator=owners))
-    with figure(out / "samples.png", run, (5, 5)) as ax:
-        show_rows(ax, samples[:100], 1, "")
-        ax.set(yticks=[], title="Samples from the mixture")
-
-
-@torch.no_grad()
-def plot_results(model: MSSGAN, data: Data, result: dict[str, Any], run: Run, out: Path) -> None:
-    preview(model, run, out, "figure6_samples.png")
-    x = data.x[shuffled(len(data.x))[:3000]]
-    subspaces, size = subspaces_of(x, model), (9, 0.7 + 0.86 * model.k)
+def plot_results(run: Run, data: Data, scores: dict[str, Any]) -> None:
+    preview(run, "figure6_samples.png")
+    model, rows = run.model, metrics.shuffled(len(data.x))[:3000]
+    x, subspaces = data.x[rows], subspaces_of(run, data.x, rows)
+    size = (9, 0.7 + 0.86 * model.k)
     sheet = x.new_zeros(model.k, 10, 3, 64, 64)
     for i in subspaces.unique().tolist():
         members = x[subspaces == i]
-        sheet[i, 0], sheet[i, 1 : 1 + len(members)] = members.float().mean(dim=0), members[:9]
-    with figure(out / "figure2_subspaces.png", run, size) as ax:
+        sheet[i, 0] = members.float().mean(dim=0)
+        sheet[i, 1 : 1 + len(members)] = members[:9]
+    with figure(run, "figure2_subspaces.png", size) as ax:
         show_rows(ax, sheet.flatten(0, 1), model.k, "subspace")
         ax.set_title("Each subspace's mean image, then real members")
 
     a, b = torch.randn(2, model.k, model.noise, generator=torch.Generator().manual_seed(0))
     angles = torch.linspace(0, math.pi / 2, 10).view(10, 1, 1)  # an arc keeps z's usual length
-    path = model.average((a * angles.cos() + b * angles.sin()).to(x.device))
-    with figure(out / "interpolations.png", run, size) as ax:
-        images = to_bytes(path).unflatten(0, (10, -1)).transpose(0, 1).flatten(0, 1)
-        show_rows(ax, images, model.k, "generator")
+    path = model.average((a * angles.cos() + b * angles.sin()).to(x.device))  # (10, K, ...)
+    with figure(run, "interpolations.png", size) as ax:
+        show_rows(ax, to_bytes(path).transpose(0, 1).flatten(0, 1), model.k, "generator")
         ax.set_title("From one z to another")
 
-    if "attributes" in result:
-        shares = result["attributes"]["shares"]
-        with figure(out / "attributes.png", run, (11, 2.4 + 0.3 * model.k)) as ax:
+    if "attributes" in scores:
+        shares = scores["attributes"]["shares"]
+        with figure(run, "attributes.png", (11, 2.4 + 0.3 * model.k)) as ax:
             cells = ax.imshow(100 * np.array([*shares.values()]).T, cmap="cividis", aspect="auto")
             ax.set_xticks(range(40), shares, rotation=90, parse_math=False)
             ax.set(yticks=range(model.k), ylabel="generator", title="Who makes each attribute")
             ax.figure.colorbar(cells, label="share (%)")
 
 
-def plot_history(run: Run, out: Path) -> None:
-    log = np.array(run["log"]).reshape(-1, 1 + len(LOGGED))
-    with figure(out / "losses.png", run, (10, 3), panels=len(LOGGED)) as axes:
-        for ax, name, values in zip(axes, LOGGED, log.T[1:], strict=True):
-            ax.plot(log[:, 0], values, color=COLORS[0])
-            ax.set(title=f"{name} loss", xlabel="step")
-    if scores := run.get("silhouettes"):
-        with figure(out / "choice_of_k.png", run, (6, 3.5)) as ax:
-            ax.plot(list(scores), list(scores.values()), "o-", color=COLORS[0])
-            ax.axvline(max(scores, key=scores.get), color=COLORS[1], zorder=0)
+def report_generators(run: Run, generators: list[dict]) -> None:
+    """Say how each generator did, and plot how their number was chosen."""
+    for i, row in enumerate(generators):
+        warning = f". WARNING: it {row['fault']}" if row["fault"] else ""
+        inside = f"{row['inside']:.1%} inside its subspace"
+        print(f"Generator {i}: {row['share']:.1%} of the samples, {inside}{warning}")
+    if run.silhouettes:
+        with figure(run, "choice_of_k.png", (6, 3.5)) as ax:
+            ax.plot(list(run.silhouettes), list(run.silhouettes.values()), "o-", color=COLORS[0])
+            ax.axvline(run.model.k, color=COLORS[1], zorder=0)
             ax.set(xlabel="generators", ylabel="mean silhouette", title="The highest is chosen")
 
 
-# ---- Runs: flags, files and the terminal ---------------------------------------------------------
+# ---- 9. Commands ---------------------------------------------------------------------------------
+
+
+def execute(options: Options, given: dict[str, Any]) -> None:
+    """Start, resume, score or sample a run. `given` holds the settings that were typed."""
+    with ranks(options):
+        if options.sample:
+            run = reopen(options, given)
+            return save_samples(run, options.sample, given.get("seed", run.settings.seed))
+        run, data = open_run(options, given)
+        if not options.evaluate:
+            train(run, data, options.checkpoint_every, options.eager)
+    if RANK == 0:
+        finish(run, data, options, given.get("seed", run.settings.seed))
+
+
+def finish(run: Run, data: Data, options: Options, seed: int) -> None:
+    scores = score(run, partial(evaluate, run, data, options), seed)
+    report_generators(run, scores["generators"])
+    plot_results(run, data, scores)
+    print(f"Checkpoint, scores and figures are in {run.out}")
+
+
+def open_run(options: Options, given: dict[str, Any]) -> tuple[Run, Data]:
+    """A saved run, a run that has only its autoencoder so far, or a new one."""
+    saved = read_checkpoint(options.out) if options.resume else {}
+    if "autoencoder" in saved:
+        config = agree(saved["settings"], given, True, saved["data"].samples)
+        data, autoencoder = open_faces(options, saved["data"]), compressor().to(options.device)
+        autoencoder.load_state_dict(saved["autoencoder"])
+        return new_run(config, data, options.out, autoencoder=autoencoder), data
+    if options.resume or options.evaluate:
+        run = reopen(options, given)
+        return run, open_faces(options, run.data)
+    if options.out.resolve().is_relative_to(Path(options.data or DEFAULT_DATA).resolve()):
+        fail("the run's pictures would join the data; choose an --out outside --data")
+    data = open_faces(options, None)
+    return new_run(configure(**given), data, options.out), data
+
+
+def open_faces(options: Options, stored: Source | None) -> Data:
+    data = open_data(options, stored)
+    if options.attributes:  # refuse a bad file now, rather than after training
+        with explained("cannot use --attributes", "Get CelebA's file, or leave the flag out"):
+            read_attributes(data)
+    return data
+
+
+def save_samples(run: Run, count: int, seed: int) -> None:
+    samples, owners = sample(run.model, count, seed)
+    with metrics.whole_file(run.out / "samples.npz") as file:
+        np.savez(file, samples=samples.cpu(), generator=owners.cpu())
+    with figure(run, "samples.png", (5, 5)) as ax:
+        show_rows(ax, samples[:100], 1, "")
+        ax.set(yticks=[], title="Samples from the mixture")
+    print(f"Wrote samples.npz and samples.png in {run.out}")
+
+
+@contextmanager
+def ranks(options: Options) -> Iterator[None]:
+    """Under torchrun, join the other processes. Only rank 0 prints."""
+    if RANKS == 1:
+        yield
+        return
+    if options.sample or options.evaluate:
+        fail("--sample and --evaluate use one process; run them without torchrun")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if options.device.startswith("cuda") else "gloo")
+    try:
+        with redirect_stdout(io.StringIO() if RANK else sys.stdout):
+            yield
+    finally:
+        dist.destroy_process_group()
+
+
+# ---- 10. Plumbing: the same in every script, and safe to skip ------------------------------------
+
+
+class Refusal(Exception):
+    """Bad input, with its remedy. The command shows it as one line."""
 
 
 def fail(message: str) -> NoReturn:
-    sys.exit("error: " + " ".join(message.split()))
+    raise Refusal(" ".join(message.split()))
 
 
 @contextmanager
@@ -879,271 +1210,266 @@ def explained(context: str, remedy: str) -> Iterator[None]:
         fail(f"{context}: {cause.rstrip('.')}. {remedy}")
 
 
+class Graphed:
+    """Ours: record a whole step once as a CUDA graph, then replay it.
+
+    Small networks leave a GPU waiting for Python to launch each kernel. A replay launches them all
+    at once, with new noise, inputs and learning rates. It runs none of the step's Python, so use
+    --eager to print or branch there.
+    """
+
+    def __init__(self, step: Callable[..., Tensor], optimizers: list[Optimizer]) -> None:
+        self.step, self.calls = step, 0
+        self.groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        self.calls += 1
+        if self.calls <= 3:  # cuDNN and Adam set themselves up, which cannot be recorded
+            torch.cuda.synchronize()
+            with torch.cuda.stream(self.stream):
+                losses = self.step(*inputs)
+            torch.cuda.synchronize()
+            return losses
+        if self.calls == 4:  # a graph reads fixed addresses, so all that changes gets a tensor
+            self.inputs = [values.clone() for values in inputs]
+            self.rates = [torch.zeros((), device="cuda") for _ in self.groups]
+            usual = [dict(group) for group in self.groups]
+            for group, rate in zip(self.groups, self.rates, strict=True):
+                group.update(lr=rate, capturable=True)
+            recording = torch.cuda.graph(self.graph, stream=self.stream)
+            with explained("cannot record the step as a CUDA graph", "Add --eager"), recording:
+                self.losses = self.step(*self.inputs)
+            for group, options in zip(self.groups, usual, strict=True):
+                group.update(options)  # so that a checkpoint resumes on any device
+        for recorded, values in zip(self.inputs, inputs, strict=True):
+            recorded.copy_(values)
+        for group, rate in zip(self.groups, self.rates, strict=True):
+            rate.fill_(group["lr"])
+        self.graph.replay()
+        return self.losses.clone()
+
+
+def record(run: Run, losses: Tensor) -> Tensor:
+    """Count a step. Only every 50th is logged, since reading a GPU's numbers makes it wait."""
+    run.step += 1
+    run.totals = run.totals.to(losses.device) + losses
+    if run.step % 50 == 0 or run.step == run.steps:
+        check_finite([run.totals], run.step)
+        last_row = run.log[-1][0] if run.log else 0
+        run.log.append([run.step, *(run.totals / (run.step - last_row)).tolist()])
+        run.totals.zero_()
+    return losses
+
+
+def check_finite(tensors: list[Tensor], step: int) -> None:
+    if not torch.stack([values.isfinite().all() for values in tensors]).all():
+        remedy = "the last good checkpoint is kept; start again with a lower --lr and --lr-d"
+        fail(f"training stopped being finite by step {step:,}; {remedy}")
+
+
 @contextmanager
-def stop_requests() -> Iterator[list[int]]:
+def deferred_signals() -> Iterator[list[int]]:
     """Collect Ctrl-C and SIGTERM in a list, so that a step is never cut in half."""
-    requests: list[int] = []
-    signals = (signal.SIGINT, signal.SIGTERM)
-    handlers = [signal.signal(s, lambda number, _: requests.append(number)) for s in signals]
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    handlers = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
     try:
-        yield requests
+        yield received
     finally:
-        for number, handler in zip(signals, handlers, strict=True):
+        for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
-class Progress:
-    """Adds up a run's training time, and shows it: one live line, or plain lines when piped."""
-
-    def __init__(self, run: Run) -> None:
-        self.run, self.before = run, run["seconds"].get("training", 0.0)
-        self.start = self.shown = time.monotonic()
-
-    def update(self) -> None:
-        now, live = time.monotonic(), sys.stdout.isatty()
-        step, steps = self.run["step"], self.run["steps"]
-        seconds = self.run["seconds"]["training"] = self.before + now - self.start
-        if now - self.shown > (0.2 if live else 4) or step == steps:
-            self.shown, speed = now, step / seconds
-            line = f"Step {step:,} of {steps:,}, {speed:.0f}/s, {(steps - step) / speed:.0f} s left"
-            print(f"{line}   \r" if live and step < steps else f"{line}\n", end="", flush=True)
+def unused_folder(out: Path | str) -> Path:
+    if any(Path(out, name).exists() for name in ("checkpoint.pt", "metrics.json", "log.csv")):
+        fail(f"{out} already holds a run; add --resume, or choose another --out")
+    return Path(out)
 
 
-def write(path: Path, save: Callable[[io.BytesIO], object]) -> None:
-    """Replace a file whole or not at all, even under kill -9 or on a full disk."""
-    save(buffer := io.BytesIO())
-    partial_file = path.with_name(f".{path.name}.partial")
-    try:
-        with partial_file.open("wb") as file:
-            file.write(buffer.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
-        partial_file.replace(path)
-    finally:
-        partial_file.unlink(missing_ok=True)
-
-
-def check_finite(tensors: list[Tensor], run: Run) -> None:
-    if not all(values.isfinite().all() for values in tensors):
-        remedy = "the last good checkpoint is kept; start again with a lower --lr and --lr-d"
-        fail(f"training stopped being finite by step {run['step']:,}; {remedy}")
-
-
-def save_run(model: nn.Module | None, optimizers: list[Any], run: Run, out: Path) -> float:
+def save_run(run: Run) -> float:
     """Write checkpoint.pt and log.csv, and return the time at which the next save is due."""
-    start = time.monotonic()
-    if model is not None:
-        run["model"] = model.state_dict()
-        run["optimizers"] = [optimizer.state_dict() for optimizer in optimizers]
-        check_finite([run["totals"], *run["model"].values()], run)
-    if RANK == 0:
-        out.mkdir(parents=True, exist_ok=True)
-        write(out / "checkpoint.pt", partial(torch.save, run))
-        table = "".join(",".join(map(str, row)) + "\n" for row in [["step", *LOGGED], *run["log"]])
-        write(out / "log.csv", lambda file: file.write(table.encode()))
+    start, weights = time.monotonic(), run.model.state_dict()
+    check_finite([*weights.values(), run.totals.to(next(run.model.parameters()).device)], run.step)
+    saved = {name: v for name, v in vars(run).items() if v is not None and v is not False}
+    saved |= {"settings": asdict(run.settings), "data": asdict(run.data), "model": weights}
+    saved["optimizers"] = [optimizer.state_dict() for optimizer in run.optimizers]
+    with metrics.whole_file(saved.pop("out") / "checkpoint.pt") as file:
+        torch.save({"script": NAME, "format": FORMAT} | saved, file)
+    with metrics.whole_file(run.out / "log.csv") as file:
+        rows: list[Any] = [["step", *LOGGED], *run.log]
+        file.writelines((",".join(map(str, row)) + "\n").encode() for row in rows)
     now = time.monotonic()
     return now + max(30, 20 * (now - start))  # saving takes at most a twentieth of a run
 
 
-def new_run(flags: Args, *cases: str) -> Run:
-    """The preset's values, then those of ADJUSTED for these flags and cases, then the flags."""
-    if any((flags.out / name).exists() for name in ("checkpoint.pt", "metrics.json", "log.csv")):
-        fail(f"{flags.out} already holds a run; add --resume, or choose another --out")
-    given = {name: value for name, value in vars(flags).items() if name in SETTINGS}
-    preset = getattr(flags, "preset", "fast")
-    settings = {name: row[preset == "paper"] for name, row in SETTINGS.items()}
-    for value in [*cases, *given.values()]:
-        settings |= ADJUSTED.get((preset, value), {})
-    if "steps" in given or "epochs" in given:
-        settings |= {"steps": None, "epochs": None}
-    run = {"script": NAME, "format": FORMAT, "settings": {"preset": preset} | settings | given}
-    return run | {"step": 0, "log": [], "totals": torch.zeros(len(LOGGED)), "seconds": {}}
-
-
-def load_run(flags: Args) -> tuple[Run, Any]:
-    """The run, and its model if it has got that far."""
-    path = flags.out / "checkpoint.pt"
+def read_checkpoint(out: Path) -> dict[str, Any]:
+    """The stored fields of a Run, with its settings and data typed again."""
+    path = out / "checkpoint.pt"
     with explained(f"{path} is not a run of {NAME}.py", "Name a run's folder with --out"):
-        run = torch.load(path, map_location="cpu", weights_only=True)
-        if (run["script"], run["format"]) != (NAME, FORMAT):
-            raise ValueError(f"it is format {run['format']} of {run['script']}.py")
-        model = restore(run).to(flags.device) if "model" in run else None
-    if not flags.resume and (run["step"] == 0 or "pretraining" in run):
-        fail(f"the run in {flags.out} has not trained a generator yet; use --resume")
-    for name, stored in run["settings"].items():
-        if getattr(flags, name, stored) != stored and (name != "seed" or flags.resume):
-            flag = "--" + name.replace("_", "-")
-            fail(f"{flag} contradicts the run's {stored}; leave it out, or start a new run")
-    return run, model
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        script, version = saved.pop("script"), saved.pop("format")
+        if (script, version) != (NAME, FORMAT):
+            raise ValueError(f"it is format {version} of {script}.py")
+        return saved | {"settings": Config(**saved["settings"]), "data": Source(**saved["data"])}
 
 
-def restore(run: Run) -> MSSGAN:
-    model = MSSGAN(Args(**run["settings"]), *run["model"]["centers"].shape)
-    model.load_state_dict(run["model"])
-    return model
+def load_run(out: Path | str, device: str = "cpu") -> Run:
+    saved = read_checkpoint(Path(out))
+    with explained(f"cannot load the run in {out}", "Use --resume if its training has not begun"):
+        model = model_for(saved).to(device)
+        model.load_state_dict(saved["model"])
+        optimizers = make_optimizers(model, saved["settings"])
+        for optimizer, state in zip(optimizers, saved["optimizers"], strict=True):
+            optimizer.load_state_dict(state)
+        saved.update(model=model, optimizers=optimizers, out=Path(out))
+        return Run(**saved)
 
 
-def open_data(flags: Args, run: Run) -> Data:
-    """Load the data. A new run records it; a saved one insists on the same."""
-    path = flags.data or (Path(run["data"]["path"]) if run.get("data", {}).get("path") else None)
-    if path and flags.out.resolve().is_relative_to(path.resolve()):
-        fail(f"the run's pictures would join the data; choose an --out outside {path}")
+def reopen(options: Options, given: dict[str, Any]) -> Run:
+    run = load_run(options.out, options.device)
+    if run.step == 0 and not options.resume:
+        fail(f"the run in {run.out} has not trained a generator yet; use --resume")
+    config = agree(run.settings, given, options.resume, run.data.samples)
+    run.steps += count_steps(config, run.data.samples) - count_steps(run.settings, run.data.samples)
+    run.settings = config
+    return run
+
+
+def agree(stored: Config, given: dict[str, Any], resuming: bool, samples: int) -> Config:
+    """A saved run keeps its settings, but --resume may lengthen it, and a draw has its own seed."""
+    free = ["steps", "epochs"] if resuming else ["seed"]
+    for name, value in given.items():
+        if name not in free and value != (kept := getattr(stored, name)):
+            fail(f"{dashed(name)} contradicts the run's {kept}; leave it out, or start a new run")
+    config = override(stored, given) if resuming else stored
+    if count_steps(config, samples) < (steps := count_steps(stored, samples)):
+        fail(f"the run has {steps:,} steps, and can only grow; raise --steps or --epochs")
+    return config
+
+
+def override(config: Config, given: dict[str, Any]) -> Config:
+    if "steps" in given or "epochs" in given:  # either one sets the whole length
+        config = replace(config, steps=None, epochs=None)
+    return replace(config, **given)
+
+
+def open_data(options: Options, stored: Source | None = None) -> Data:
+    """Load --data. A saved run knows where its data was, and insists on the same."""
+    path = options.data or (stored.path if stored else None)
+    if stored is None:
+        unused_folder(options.out)  # before a long wait
     with explained(f"cannot use {path or 'the default'} as --data", f"It takes {DATA_HELP}"):
-        data = load_data(path, flags.device)
-    if run.setdefault("data", data.about)["checksum"] != data.about["checksum"]:
-        fail(f"{path} is not the data of this run; give --data a copy of {run['data']['path']}")
-    run["data"] |= data.about
-    print(f"Data: {data.about['name']}; {data.about['samples']:,} images", flush=True)
+        data = load_data(path, options.device)
+    if stored:
+        if data.source.checksum != stored.checksum:
+            fail(f"{path} is not the data of this run; give --data a copy of {stored.path}")
+        stored.path = data.source.path
+    print(f"Data: {data.source.name}; {data.source.samples:,} samples on {options.device}")
     return data
 
 
-def parse_value(allowed: tuple[Any, ...], text: str) -> Any:
-    """`allowed` holds words, or a lowest and a highest number, or both."""
-    words = [value for value in allowed if isinstance(value, str)]
-    if text in words:
-        return text
-    if len(words) < len(allowed):
-        low, high = allowed[:2]
-        with suppress(ValueError):
-            if low <= (value := type(low)(text)) <= high:
-                return value
-        words.insert(0, f"{'an integer' if type(low) is int else 'a number'} from {low} to {high}")
-    raise argparse.ArgumentTypeError(f"got {text!r}; use {' or '.join(words)}")
-
-
-def add_own_flags(add: Callable[..., Any]) -> None:
-    """Flags that may change between a run and its --evaluate."""
-    count = partial(parse_value, (0, 100_000))
-    add("--fid-samples", type=count, default=1000, metavar="N", help="a side (default: 1000)")
-    add("--attributes", action="store_true", help="add section 4.3's attribute study")
-
-
-def parse_flags(argv: list[str] | None) -> Args:
-    """Settings appear in the result only if they were given."""
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.error = fail  # type: ignore[method-assign]
-    add, unset = parser.add_argument, argparse.SUPPRESS
-    add("--preset", choices=["fast", "paper"], default=unset, help="(default: fast)")
-    for name, (fast, paper, allowed, meaning) in SETTINGS.items():
-        notes = [f"default: {fast}", f"paper: {paper}"]
-        notes += [f"{' '.join(case)}: {v[name]}" for case, v in ADJUSTED.items() if name in v]
-        text, parse = f"{meaning} ({'; '.join(notes)})", partial(parse_value, allowed)
-        form = "|".join(allowed) if isinstance(allowed[0], str) else "N"
-        add("--" + name.replace("_", "-"), type=parse, default=unset, metavar=form, help=text)
-    count = partial(parse_value, (1, 100_000))
-    add("--device", default=metrics.best_device(), help="(default: %(default)s)")
-    add("--compile", action="store_true", help="torch.compile and TF32; not yet timed on a GPU")
-    add("--data", type=Path, metavar="PATH", help=DATA_HELP)
-    add("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
-    add("--checkpoint-every", type=count, metavar="STEPS", help="(default: about every 30 s)")
-    add("--network", choices=metrics.NETWORKS, default="torchvision", help="(default: torchvision)")
-    add_own_flags(add)
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--resume", action="store_true", help="go on with the run in --out")
-    add("--evaluate", action="store_true", help="score the run in --out")
-    add("--sample", type=count, metavar="N", help="write samples.npz from the run in --out")
-    flags = parser.parse_args(argv)
-    flags.saved = flags.resume or flags.evaluate or flags.sample
-    if flags.saved and not flags.out:
-        fail("name the saved run's folder with --out")
-    if "steps" in flags and "epochs" in flags:
-        fail("give --steps or --epochs, not both")
-    flags.out = flags.out or Path("runs", f"{NAME}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    with explained(f"--device {flags.device} is not usable here", "Try --device cpu"):
-        torch.zeros(1, device=flags.device).cpu()
-    return flags
-
-
-def report(result: dict[str, Any]) -> None:
-    print(result["method"])
-    if "model" in result:
-        print(f"{'':16}{'model':>12}{'real':>12}")
-        for name, value in result["model"].items():
-            if isinstance(value, int | float):  # lists are left to metrics.json
-                print(f"{name:16}{value:12.4g}{result['real'][name]:12.4g}")
-    for i, row in enumerate(result.get("generators", [])):
-        line = "{share:.1%} of the samples, {inside:.1%} inside its subspace".format(**row)
-        print(f"Generator {i}: {line}{row['fault'] and '. WARNING: it ' + row['fault']}")
-
-
-def execute(flags: Args) -> None:
-    run, model = load_run(flags) if flags.saved else (new_run(flags), None)
-    args = Args(**run["settings"])
-    seed = getattr(flags, "seed", args.seed)
-    torch.manual_seed(seed)
-    if model and flags.sample:
-        samples, owners = sample(model, flags.sample, seed)
-        save_samples(samples.cpu(), owners.cpu(), run, flags.out)
-        print(f"Wrote samples.npz and samples.png in {flags.out}")
-        return
-
-    data, start = open_data(flags, run), time.monotonic()
-    if flags.attributes:
-        with explained("cannot use --attributes", "Get CelebA's file, or leave the flag out"):
-            read_attributes(data)
-    per_step = args.batch_size * int(os.environ.get("WORLD_SIZE", 1))
-    run.setdefault("steps", args.steps or math.ceil(args.epochs * len(data.x) / per_step))
-    args.steps = run["steps"]
-    if model is None:
-        model = offline_step(data.x, args, run, lambda: save_run(None, [], run, flags.out))
-        run["seconds"]["offline"] = time.monotonic() - start
-    if not flags.evaluate:
-        print(f"Training in {flags.out}", flush=True)
-        nets = model.generators, model.discriminator, model.guide
-        update = sped_up(*nets) if flags.compile else train_step
-        train(model, lambda opts, step: update(model, opts, data.x, args, step), args, run, flags)
-    if RANK == 0:
-        finish(model, data, args, run, flags)
-
-
-def finish(model: Any, data: Data, args: Args, run: Run, flags: Args) -> None:
-    """Score the model, and write metrics.json and the figures."""
+def score(run: Run, scorer: Callable[[int], dict[str, Any]], seed: int) -> dict[str, Any]:
+    """Score the run, write metrics.json and losses.png, and print the scores."""
     print("Scoring", flush=True)
-    start, seed = time.monotonic(), getattr(flags, "seed", args.seed)
-    result = evaluate(model, data, args, flags, seed)
-    run["seconds"]["scoring"] = time.monotonic() - start
+    start = time.monotonic()
+    scores: dict[str, Any] = {"seed": seed, **scorer(seed)}
+    run.seconds["scoring"] = time.monotonic() - start
     facts = ("settings", "data", "step", "steps", "seconds", "classifier_accuracy", "silhouettes")
-    summary = {name: run[name] for name in facts if name in run}
-    summary |= {"device": flags.device, "scores": {"seed": seed} | result}
-    write(flags.out / "metrics.json", lambda f: f.write(json.dumps(summary, indent=1).encode()))
-    report(result)
-    plot_history(run, flags.out)
-    plot_results(model, data, result, run, flags.out)
-    print(f"Checkpoint, scores and figures are in {flags.out}")
+    summary = {name: vars(run)[name] for name in facts if vars(run).get(name) is not None}
+    summary |= {"device": next(run.model.parameters()).device.type, "scores": scores}
+    with metrics.whole_file(run.out / "metrics.json") as file:
+        file.write(json.dumps(summary, indent=1, default=asdict).encode())
+    print(scores["method"])
+    if "model" in scores:
+        print(f"{'':16}{'model':>12}{'real':>12}")
+        for name, value in scores["model"].items():
+            if isinstance(value, int | float):  # lists are left to metrics.json
+                print(f"{name:16}{value:12.4g}{scores['real'][name]:12.4g}")
+    steps, *losses = np.array(run.log).reshape(-1, 1 + len(LOGGED)).T
+    with figure(run, "losses.png", (3.2 * len(LOGGED), 3), panels=len(LOGGED)) as axes:
+        for ax, name, values in zip(axes, LOGGED, losses, strict=True):
+            ax.plot(steps, values)
+            ax.set(title=f"{name} loss", xlabel="step")
+    return scores
 
 
 @contextmanager
-def ranks(flags: Args) -> Iterator[None]:
-    """Under torchrun, join the other processes, each on its own GPU."""
-    if "RANK" not in os.environ:
-        yield
-        return
-    if flags.sample or flags.evaluate:
-        fail("--sample and --evaluate use one process; run them without torchrun")
-    if flags.device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if flags.device == "cuda" else "gloo")
-    try:
-        with redirect_stdout(io.StringIO() if RANK else sys.stdout):
-            yield
-    finally:
-        wrapped.cache_clear()
-        dist.destroy_process_group()
+def figure(run: Run, name: str, size: tuple[float, float], panels: int = 1) -> Iterator[Any]:
+    """Axes to draw on. The saved picture names its data and its step."""
+    fig = Figure(figsize=size, layout="constrained")
+    yield fig.subplots(1, panels)
+    fig.supxlabel(f"{run.data.name}, step {run.step:,}", size=8, parse_math=False)
+    with metrics.whole_file(run.out / name) as file:
+        fig.savefig(file, format="png")
+
+
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_value(text: str, within: tuple, words: tuple, kind: Any) -> Any:
+    if text in words or not (within or words):
+        return kind(text)
+    wanted = list(words)
+    if within:
+        low, high = within
+        number = type(low)  # int or float
+        with suppress(ValueError):
+            if low <= number(text) <= high:
+                return number(text)
+        wanted.insert(0, f"{'an integer' if number is int else 'a number'} from {low} to {high}")
+    raise argparse.ArgumentTypeError(f"got {text!r}; use {' or '.join(wanted)}")
+
+
+def parse_flags(argv: list[str] | None) -> tuple[Options, dict[str, Any]]:
+    """What to do, and those settings of Config that were given."""
+    parser = argparse.ArgumentParser(description=__doc__, epilog=HELP_NOTES, allow_abbrev=False)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.error = fail  # type: ignore[method-assign]
+    for setting in (*fields(Options), *fields(Config)):
+        name, about = setting.name, dict(setting.metadata)
+        meaning = about.pop("meaning")
+        if setting.default is False:
+            parser.add_argument(dashed(name), action="store_true", help=meaning)
+            continue
+        paper = f"; paper: {getattr(PAPER, name)}" if hasattr(PAPER, name) else ""
+        text = f"{meaning} (default: {setting.default}{paper})"
+        form = "N" if about["within"] else "|".join(about["words"]) or name.upper()
+        parser.add_argument(
+            dashed(name), type=partial(parse_value, **about), metavar=form, help=text
+        )
+    typed = {name: v for name, v in vars(parser.parse_args(argv)).items() if v is not None}
+    given = {name: typed.pop(name) for name in asdict(PAPER) if name in typed}
+
+    commands = [name for name in ("resume", "evaluate", "sample") if typed.get(name)]
+    if len(commands) > 1:
+        fail("give one of --resume, --evaluate and --sample")
+    if commands and "out" not in typed:
+        fail("name the saved run's folder with --out")
+    if "steps" in given and "epochs" in given:
+        fail("give --steps or --epochs, not both")
+    typed.setdefault("out", Path("runs", f"{NAME}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
+    with explained(f"--device {typed.get('device')} is not usable here", "Try --device cpu"):
+        typed["device"] = metrics.open_device(typed.get("device", "auto"))
+    return Options(**typed), given
 
 
 def main(argv: list[str] | None = None) -> None:
-    flags = parse_flags(argv)
+    options = Options()
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with ranks(flags):
-            execute(flags)
+        options, given = parse_flags(argv)
+        execute(options, given)
+    except Refusal as refusal:
+        sys.exit(f"error: {refusal}")
     except KeyboardInterrupt:
-        if not (flags.out / "checkpoint.pt").exists():
+        if not (options.out / "checkpoint.pt").exists():
             sys.exit("\nStopped before training began: there is nothing to resume.")
-        sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(flags.out))}")
+        sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(options.out))}")
     except OSError as error:
-        fail(f"cannot write to {flags.out} ({error}); make room or fix --out. Saved work is whole")
+        remedy = "make room or fix --out. Saved work is whole"
+        sys.exit(f"error: cannot write to {options.out} ({error}); {remedy}")
     finally:
         signal.signal(signal.SIGTERM, handler)
 

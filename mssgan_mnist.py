@@ -2,26 +2,21 @@
 
 Paper: "MSSGAN: Enforcing Multiple Generators to Learn Multiple Subspaces to Avoid the Mode
 Collapse" (doi 10.3390/make5040073). A lone generator can fool the discriminator with a few kinds
-of digit. So split the data into K subspaces, train a classifier to tell them apart, and fine
-generator i whenever that classifier puts its sample outside subspace i.
+of digit. So split the data into K subspaces, train a classifier C to tell them apart, and penalise
+generator i whenever C puts its sample outside subspace i.
 
     python mssgan_mnist.py --generators 2                    minutes on a CPU
     python mssgan_mnist.py --preset paper                    section 3.1 as printed
     python mssgan_mnist.py --sample 1000 --out runs/NAME     draw from a saved run
 
-The rows of Table 1:
-
-    MGO-GAN   --guide orthogonal                 MSSGAN            --generators 2
-    BEGANv3   --loss beganv3 --generators 1      MSSGAN + BEGAN    --loss began --generators 5
-    WGAN-GP   --loss wgan-gp --generators 1      MSSGAN + WGAN-GP  --loss wgan-gp --generators 5
-
-Shapes: N images, C channels, K generators, R rows per generator, B = R K rows per batch, Z noise.
+Parts 1 and 2 are the paper, and need only torch and kmeans.py. "Ours" marks a departure from it.
+Part 3 has the other rows of its Table 1.
+Shapes: N images, M reals in a batch, K generators, R samples from each, Z noise.
 """
 
 import argparse
 import copy
 import gzip
-import io
 import json
 import math
 import os
@@ -34,6 +29,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -44,46 +40,411 @@ import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torchvision.datasets import MNIST
 from torchvision.utils import make_grid
 
 import kmeans
 import metrics
 
-Args = argparse.Namespace
-Run = dict[str, Any]  # a checkpoint: settings, data, step, weights, optimisers and log
+# ---- 1. The method -------------------------------------------------------------------------------
 
-# ---- Settings ------------------------------------------------------------------------------------
 
-SETTINGS: dict[str, tuple[Any, Any, tuple[Any, ...], str]] = {
-    # flag: (fast, paper, range or choices, meaning). A * marks what the paper leaves open.
-    "generators": (2, 2, (1, 100, "auto"), "K; auto picks it from the data"),
-    "beta": (0.02, 0.01, (0.0, 1e3), "weight of the guide in the generators' loss"),
-    "guide": ("classifier", "classifier", ("classifier", "orthogonal"), "MSSGAN's or MGO-GAN's"),
-    "loss": ("jsd", "jsd", ("jsd", "wgan-gp", "began", "beganv3"), "the adversarial loss"),
-    "mixture": ("shares", "uniform", ("shares", "uniform"), "weigh generators by subspace size?"),
-    "networks": ("fast", "paper", ("fast", "paper"), "layers of G and D"),
-    "width": (32, 32, (1, 256), "base number of channels*"),
-    "noise": (16, 100, (1, 1024), "size of z"),
-    "steps": (15_000, None, (1, 10**8), "generator updates"),
-    "epochs": (None, 200, (1, 10**4), "or this many passes over the data"),
-    "batch_size": (64, 64, (1, 2048), "reals per step; the generators share as many fakes*"),
-    "lr": (3e-3, 1e-3, (0.0, 1e3), "the generators' learning rate"),
-    "lr_d": (2e-3, 1e-3, (0.0, 1e3), "the discriminator's learning rate"),
-    "adam_beta1": (0.0, 0.5, (0.0, 0.9999), "Adam's momentum"),
-    "adam_beta2": (0.99, 0.999, (0.0, 0.9999), "Adam's memory of gradient sizes"),
-    "weight_decay": (0.03, 0.0, (0.0, 10.0), "as in AdamW"),
-    "cooldown": (0.8, 0.0, (0.0, 1.0), "last share of the run, over which the rates fall"),
-    "penalty": (1.0, 0.0, (0.0, 1e3), "weight of D's gradient penalty"),
-    "penalty_every": (4, 1, (1, 100), "steps between penalties"),
-    "d_steps": (1, 1, (1, 100), "updates of D per step"),
-    "began_gamma": (1.5, 0.5, (0.0, 2.0), "BEGAN's target for fakes' error over reals'"),
-    "began_rate": (0.1, 0.001, (0.0, 1.0), "how fast BEGAN steers to it"),
-    "fakes": ("reused", "fresh", ("reused", "fresh"), "does G learn on D's batch, or a new one?"),
-    "average": (0.125, 0.0, (0.0, 1.0), "sample from G averaged over this share of the run"),
-    "guide_steps": (1000, 12_700, (1, 10**6), "pre-training; 12,700 is 30 epochs of MNIST"),
-    "seed": (0, 0, (0, 2**32), "of the run; with --sample or --evaluate, of the draw"),
-}
+def train_step(
+    G: nn.Module, D: nn.Module, C: nn.Module, g_optimizer: Optimizer, d_optimizer: Optimizer,
+    real: Tensor, z: Tensor, mixture: Tensor, beta: float, penalty: float = 0, reuse: bool = False,
+) -> Tensor:  # fmt: skip
+    """Algorithm 1, whose loops over the generators are the K axis. Returns its three losses.
+
+    G turns z, (R, K, Z), into samples, (R, K, ...). D and C take an ordinary batch such as `real`,
+    (M, ...), and give 1 and K logits for each sample. The paper's `mixture`, (K,), is 1/K.
+    It prints the algorithm with Eq. 12 and 13, but Table 1's MSSGAN has Eq. 9 and 10.
+    """
+    # Create a batch from each G_i, and update the discriminator by Eq. 9.
+    fake = G(z)
+    if fake.shape[:2] != z.shape[:2]:
+        raise ValueError("G must return (R, K, ...): join generators with torch.stack(..., dim=1)")
+    d_loss = discriminator_loss(D, real, fake.detach(), mixture, penalty)
+    descend(d_optimizer, d_loss)
+
+    # Update each generator by Eq. 10: fool D, and stay in your subspace.
+    if not reuse:  # Ours: reusing D's batch spares a pass through G
+        fake = G(torch.randn_like(z))
+    batch = fake.flatten(0, 1)
+    g_loss = jsd_g_loss(D(batch))
+    c_loss = subspace_loss(C(batch).unflatten(0, z.shape[:2]))
+    descend(g_optimizer, g_loss + beta * c_loss)
+    return torch.stack([d_loss, g_loss, c_loss]).detach()
+
+
+def discriminator_loss(
+    D: nn.Module, real: Tensor, fake: Tensor, mixture: Tensor, penalty: float = 0
+) -> Tensor:
+    """Eq. 9, negated. C's term does not depend on D, so it is left out."""
+    real_logits, fake_logits, slope = judge(D, real, fake, with_slope=penalty > 0)
+    loss = jsd_d_loss(real_logits, fake_logits, mixture)
+    # Ours: a flat D keeps giving the generators a useful gradient (Mescheder et al. 2018).
+    return loss + penalty * slope
+
+
+def jsd_d_loss(real: Tensor, fake: Tensor, mixture: Tensor) -> Tensor:
+    """Eq. 2 and 9 on logits: -log D(x) - sum_i mixture_i log(1 - D(G_i(z)))."""
+    per_generator = F.logsigmoid(-fake).mean(dim=0)  # (R, K) -> (K,)
+    return -F.logsigmoid(real).mean() - per_generator @ mixture
+
+
+def jsd_g_loss(fake: Tensor) -> Tensor:
+    """Eq. 3, and the first term of Eq. 10, on logits: log(1 - D(G_i(z)))."""
+    return F.logsigmoid(-fake).mean()
+
+
+def subspace_loss(logits: Tensor) -> Tensor:
+    """The second term of Eq. 10, C(G_i(z)), which we read as Eq. 7 with target i."""
+    log_chances = logits.log_softmax(dim=2)  # (R, generator, subspace)
+    return -log_chances.diagonal(dim1=1, dim2=2).mean()
+
+
+def offline_step(
+    C: nn.Module, x: Tensor, k: int, steps: int, seed: int = 0
+) -> tuple[Tensor, Tensor, float]:
+    """Section 2.2: split x, (N, ...), into K subspaces, and teach C to tell them apart.
+
+    Returns their centres, each sample's subspace, and C's accuracy.
+    """
+    centers, labels, _ = kmeans.kmeans(x.flatten(1), k, seed)
+    return centers, labels, fit_classifier(C, x, labels, steps)
+
+
+def fit_classifier(C: nn.Module, x: Tensor, labels: Tensor, steps: int) -> float:
+    """Minimise Eq. 7 on nine tenths of x, freeze C, and return its accuracy on the other tenth."""
+    held_out, seen = torch.randperm(len(x), device=x.device).tensor_split([len(x) // 10])
+    fit(C, lambda rows: F.cross_entropy(C(x[seen[rows]]), labels[seen[rows]]), len(seen), steps)
+    guesses = torch.cat([C(x[rows]).argmax(dim=1) for rows in held_out.split(512)])
+    return int((guesses == labels[held_out]).sum()) / len(held_out)
+
+
+def fit(net: nn.Module, loss: Callable[[Tensor], Tensor], count: int, steps: int) -> None:
+    """Train a helper network and freeze it. `loss` takes a batch of row numbers below `count`."""
+    optimizer = torch.optim.Adam(net.parameters(), fused=True)
+    device = next(net.parameters()).device
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1 - step / steps)
+        descend(optimizer, loss(torch.randint(count, (128,), device=device)))
+    net.requires_grad_(False)
+
+
+def judge(
+    D: nn.Module, real: Tensor, fake: Tensor, with_slope: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """D's logits for reals, (M,), and fakes, (R, K), and its mean |dD/dx|^2 over both, or 0."""
+    both = torch.cat([real, fake.flatten(0, 1)]).requires_grad_(with_slope)
+    m = len(real)
+    if any(isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) for layer in D.modules()):
+        logits = torch.cat([D(both[:m]), D(both[m:])])  # its statistics must not mix the two
+    else:
+        logits = D(both)
+    slope = squared_slopes(logits, both).mean() if with_slope else logits.new_zeros(())
+    return logits[:m].flatten(), logits[m:].view(fake.shape[:2]), slope
+
+
+def squared_slopes(logits: Tensor, x: Tensor) -> Tensor:
+    """|dD/dx|^2 for each sample, as part of the graph, so that D can learn from it."""
+    (gradient,) = torch.autograd.grad(logits.sum(), x, create_graph=True)
+    return gradient.square().flatten(1).sum(dim=1)
+
+
+def descend(optimizer: Optimizer, loss: Tensor) -> None:
+    """One update. Gradients are computed for this optimiser's weights only."""
+    weights = [w for group in optimizer.param_groups for w in group["params"] if w.requires_grad]
+    optimizer.zero_grad()
+    loss.backward(inputs=weights)
+    optimizer.step()
+
+
+# ---- 2. Networks ---------------------------------------------------------------------------------
+
+
+class Generators(nn.Module):
+    """K generators that share nothing, run side by side: (R, K, Z) -> (R, K, channels, 28, 28).
+
+    A convolution with groups=K is K separate ones, each on its own block of channels.
+    """
+
+    def __init__(self, k: int, noise: int, width: int, channels: int, paper: bool = False) -> None:
+        super().__init__()
+        w = k * width
+        up, conv = partial(nn.ConvTranspose2d, groups=k), partial(nn.Conv2d, groups=k)
+        if paper:  # Ours: section 3.1's stride of 1 cannot reach 28x28 in three blocks, so 2
+            last = up(w, k * channels, 4, 2, 1)
+            self.stem = nn.Sequential(nn.Unflatten(1, (-1, 1, 1)))
+            self.body = nn.Sequential(
+                up(k * noise, 4 * w, 4), nn.LeakyReLU(0.02), nn.BatchNorm2d(4 * w),       # 4x4
+                up(4 * w, 2 * w, 4, 2, 1), nn.LeakyReLU(0.02), nn.BatchNorm2d(2 * w),     # 8x8
+                up(2 * w, w, 4, 2, 2), nn.LeakyReLU(0.02), nn.BatchNorm2d(w),             # 14x14
+                last, nn.Tanh(),                                                          # 28x28
+            )  # fmt: skip
+            # Ours: the paper leaves the first weights open. Start dark and faint, like the mean
+            # digit. From grey noise D wins at once, Eq. 3 goes flat, and G never learns.
+            last.weight.data *= 0.3
+            last.bias = nn.Parameter(torch.full((k * channels,), -1.0))
+        else:  # Ours: convolutions stop at 7x7, where they are cheap; GroupNorm suits small batches
+            self.stem = nn.Sequential(
+                GroupedLinear(noise, 4 * width, k), nn.GroupNorm(k, 4 * w), nn.SiLU(),
+                GroupedLinear(4 * width, 16 * width, k), nn.Unflatten(1, (w, 4, 4)),      # 4x4
+            )  # fmt: skip
+            self.body = nn.Sequential(
+                nn.GroupNorm(k, w), nn.SiLU(),
+                up(w, w, 3, 2, 1), nn.GroupNorm(k, w), nn.SiLU(),                         # 7x7
+                conv(w, w, 3, 1, 1), nn.GroupNorm(k, w), nn.SiLU(),
+                conv(w, 16 * k * channels, 3, 1, 1), nn.PixelShuffle(4), nn.Tanh(),       # 28x28
+            )  # fmt: skip
+
+    def forward(self, z: Tensor) -> Tensor:
+        x = self.stem(z.flatten(1)).contiguous(memory_format=torch.channels_last)
+        return self.body(x).unflatten(1, (z.shape[1], -1))
+
+
+class GroupedLinear(nn.Module):
+    """K separate nn.Linear layers as one batched product: (R, K inputs) -> (R, K outputs)."""
+
+    def __init__(self, inputs: int, outputs: int, groups: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # as in nn.Linear
+        self.weight = nn.Parameter(torch.empty(groups, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(groups, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.view(len(x), len(self.weight), -1).transpose(0, 1)  # (K, R, inputs)
+        return torch.baddbmm(self.bias, x, self.weight).transpose(0, 1).flatten(1)
+
+
+def paper_discriminator(width: int, channels: int, batch_norm: bool = True) -> nn.Module:
+    """Section 3.1, with stride 2: (M, channels, 28, 28) -> (M, 1)."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in [(channels, width), (width, 2 * width), (2 * width, 4 * width)]:
+        layers += [nn.Conv2d(inputs, outputs, 4, 2, 1), nn.LeakyReLU(0.02)]  # 14x14, 7x7, 3x3
+        layers += [nn.BatchNorm2d(outputs) if batch_norm else nn.Identity(), nn.Dropout(0.5)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(36 * width, 1))
+
+
+class Encoder(nn.Module):
+    """Ours: the fast discriminator, and the scorer. (M, channels, 28, 28) -> (M, outputs)."""
+
+    def __init__(self, width: int, channels: int, outputs: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv2d(4 * channels, width, 4, 2, 1), nn.LeakyReLU(0.02),                  # 7x7
+            nn.Conv2d(width, 2 * width, 3, 2), nn.LeakyReLU(0.02),                        # 3x3
+            nn.Flatten(), nn.Linear(18 * width, 4 * width), nn.LeakyReLU(0.02),
+        )  # fmt: skip
+        self.head = nn.Linear(4 * width, outputs)
+
+    def features(self, x: Tensor) -> Tensor:
+        x = x + 0.75  # MNIST's mean pixel is -0.74, and centred inputs learn faster
+        x = F.pixel_unshuffle(x, 2)  # 2x2 pixels become channels, which spares a layer at 28x28
+        return self.layers(x.contiguous(memory_format=torch.channels_last))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.features(x))
+
+
+def classifier(k: int, channels: int) -> nn.Module:
+    """C. The paper leaves its layers open; K-means borders are planes, so one is enough."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(784 * channels, k))
+
+
+# ---- 3. Baselines and our extensions -------------------------------------------------------------
+# The rows of Table 1:
+#   MGO-GAN   --guide orthogonal                 MSSGAN            --generators 2
+#   BEGANv3   --loss beganv3 --generators 1      MSSGAN + BEGAN    --loss began --generators 5
+#   WGAN-GP   --loss wgan-gp --generators 1      MSSGAN + WGAN-GP  --loss wgan-gp --generators 5
+
+
+class Losses(NamedTuple):
+    discriminator: Callable[..., Tensor]  # in place of discriminator_loss
+    generator: Callable[[Tensor], Tensor]  # in place of jsd_g_loss
+    guide: Callable[[Tensor], Tensor]  # in place of subspace_loss
+
+
+def baseline_step(
+    model: "MSSGAN", C: Callable[[Tensor], Tensor], optimizers: list[Optimizer], losses: Losses,
+    draw: Callable[[], tuple[Tensor, Tensor]], config: "Config", penalty: float,
+) -> Tensor:  # fmt: skip
+    """Algorithm 1 with other losses, and any number of updates of D for each of G."""
+    g_optimizer, d_optimizer = optimizers
+    for _ in range(config.d_steps):
+        real, z = draw()
+        fake = model.generators(z)
+        d_loss = losses.discriminator(
+            model.discriminator, real, fake.detach(), model.mixture, penalty
+        )
+        descend(d_optimizer, d_loss)
+    if config.fakes == "fresh":
+        fake = model.generators(torch.randn_like(z))
+    batch = fake.flatten(0, 1)
+    g_loss = losses.generator(model.discriminator(batch))
+    c_loss = losses.guide(C(batch).unflatten(0, z.shape[:2]))
+    descend(g_optimizer, g_loss + config.beta * c_loss)
+    return torch.stack([d_loss, g_loss, c_loss]).detach()
+
+
+def critic_loss(
+    D: nn.Module, real: Tensor, fake: Tensor, mixture: Tensor, penalty: float
+) -> Tensor:
+    """WGAN-GP's loss for D."""
+    real_scores, fake_scores, _ = judge(D, real, fake)
+    loss = wasserstein_d_loss(real_scores, fake_scores, mixture)
+    if penalty > 0:
+        loss = loss + penalty * wasserstein_penalty(D, real, fake.flatten(0, 1))
+    return loss
+
+
+def wasserstein_d_loss(real: Tensor, fake: Tensor, mixture: Tensor) -> Tensor:
+    """Eq. 5 and 12, negated: D(G(z)) - D(x). Eq. 11 misprints D(G(z)) as D(x)."""
+    return fake.mean(dim=0) @ mixture - real.mean()
+
+
+def wasserstein_g_loss(fake: Tensor) -> Tensor:
+    """Eq. 6, and the first term of Eq. 13: -D(G(z)). Also BEGAN's, where -D is an error."""
+    return -fake.mean()
+
+
+def wasserstein_penalty(critic: nn.Module, real: Tensor, fake: Tensor) -> Tensor:
+    """WGAN-GP: (|dD/dx| - 1)^2 at a random point between each real image and a fake one."""
+    between = real.lerp(fake, torch.rand_like(real[:, :1, :1, :1])).detach().requires_grad_()
+    return ((squared_slopes(critic(between), between) + 1e-12).sqrt() - 1).square().mean()
+
+
+def autoencoder_loss(
+    D: "Autoencoder", real: Tensor, fake: Tensor, mixture: Tensor, penalty: float,
+    balance: Tensor, gamma: float, rate: float,
+) -> Tensor:  # fmt: skip
+    """BEGAN's or BEGANv3's loss for D. It moves `balance`, k_t, in place."""
+    real_scores, fake_scores, slope = judge(D, real, fake, with_slope=penalty > 0)
+    loss, steered = began_d_loss(real_scores, fake_scores, mixture, balance.clone(), gamma, rate)
+    balance.copy_(steered)
+    if D.variational:  # the error is a mean over pixels, so the KL term is divided likewise
+        mean, log_variance = D.encoder(real).chunk(2, dim=1)
+        loss = loss + vae_loss(mean, log_variance) / real[0].numel()
+    return loss + penalty * slope
+
+
+def began_d_loss(
+    real: Tensor, fake: Tensor, mixture: Tensor, balance: Tensor, gamma: float, rate: float
+) -> tuple[Tensor, Tensor]:
+    """BEGAN: error(x) - k_t error(G(z)), and the next k_t, which steers their ratio to gamma."""
+    real_error = -real.mean()
+    fake_error = -fake.mean(dim=0) @ mixture
+    steered = balance + rate * (gamma * real_error - fake_error).detach()
+    return real_error - balance * fake_error, steered.clamp(0, 1)
+
+
+def vae_loss(mean: Tensor, log_variance: Tensor) -> Tensor:
+    """BEGANv3, our reconstruction: KL(N(mean, variance) || N(0, 1)) for codes of shape (B, Z)."""
+    return 0.5 * (mean.square() + log_variance.exp() - 1 - log_variance).sum(dim=1).mean()
+
+
+def orthogonal_loss(codes: Tensor) -> Tensor:
+    """MGO-GAN, our reconstruction: mean |cosine| between two generators' codes, (R, K, Z)."""
+    k, unit = codes.shape[1], F.normalize(codes, dim=2)
+    cosines = (unit @ unit.detach().mT).abs()  # (R, K, K); each generator moves only itself
+    others = 1 - torch.eye(k, device=codes.device)
+    return (cosines * others).sum(dim=2).mean() / max(k - 1, 1)
+
+
+class Autoencoder(nn.Module):
+    """BEGAN's discriminator: an image scores minus its reconstruction error, (M, 1).
+
+    `variational` makes it BEGANv3's, which we reconstructed from MSSGAN's description of it.
+    """
+
+    def __init__(self, width: int, channels: int, variational: bool = False) -> None:
+        super().__init__()
+        self.variational = variational
+        self.encoder = Encoder(width, channels, 2 * width if variational else width)
+        self.decoder = nn.Sequential(
+            nn.Linear(width, 8 * width), nn.ReLU(), nn.Linear(8 * width, 784 * channels)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        code = self.encoder(x)
+        if self.variational:
+            mean, log_variance = code.chunk(2, dim=1)
+            code = mean + (log_variance / 2).exp() * torch.randn_like(mean)
+        # BEGAN allows L1 or L2. Most pixels are black, so L1 stalls at an all-black image.
+        return -(x.flatten(1) - self.decoder(code)).square().mean(dim=1, keepdim=True)
+
+
+def choose_losses(config: "Config", balance: Tensor) -> Losses:
+    guide = orthogonal_loss if config.guide == "orthogonal" else subspace_loss
+    if config.loss == "wgan-gp":
+        return Losses(critic_loss, wasserstein_g_loss, guide)
+    if config.loss in ("began", "beganv3"):
+        gamma, rate = config.began_gamma, config.began_rate
+        began = partial(autoencoder_loss, balance=balance, gamma=gamma, rate=rate)
+        return Losses(began, wasserstein_g_loss, guide)
+    return Losses(discriminator_loss, jsd_g_loss, guide)
+
+
+@torch.no_grad()
+def update_average(average: nn.Module, live: nn.Module, rate: float) -> None:
+    """Ours: a GAN circles its goal rather than reaching it, so its mean weights beat its last."""
+    for mean, weight in zip(average.parameters(), live.parameters(), strict=True):
+        mean.lerp_(weight, rate)
+    for kept, statistic in zip(average.buffers(), live.buffers(), strict=True):
+        kept.copy_(statistic)
+
+
+# ---- 4. Settings ---------------------------------------------------------------------------------
+
+
+def flag(default: Any, meaning: str, within: tuple = (), words: tuple = (), kind: Any = str) -> Any:
+    """A field that is also a flag. It takes a number `within` a range, or one of `words`."""
+    about = {"meaning": meaning, "within": within, "words": words, "kind": kind}
+    return field(default=default, metadata=about)
+
+
+@dataclass(frozen=True)
+class Config:
+    """The settings that a run stores. The defaults are --preset fast."""
+
+    preset: str = flag("fast", "defaults for the other flags", words=("fast", "paper"))
+    seed: int = flag(0, "of the run; with --sample or --evaluate, of the draw", (0, 2**32))
+    generators: int | str = flag(2, "K; auto picks it from the data", (1, 100), ("auto",))
+    beta: float = flag(0.02, "weight of the guide in Eq. 10", (0.0, 1e3))
+    noise: int = flag(16, "size of z", (1, 1024))
+    width: int = flag(32, "base number of channels*", (1, 256))
+    batch_size: int = flag(64, "reals per step; the generators share as many fakes*", (1, 2048))
+    steps: int | None = flag(15_000, "generator updates", (1, 10**8))
+    epochs: int | None = flag(None, "or this many passes over the data", (1, 10**4))
+    guide_steps: int = flag(1000, "pre-training; 12,700 is 30 epochs of MNIST", (1, 10**6))
+    lr: float = flag(3e-3, "the generators' learning rate", (0.0, 1e3))
+    lr_d: float = flag(2e-3, "the discriminator's learning rate", (0.0, 1e3))
+    adam_beta1: float = flag(0.0, "Adam's momentum", (0.0, 0.9999))
+    adam_beta2: float = flag(0.99, "Adam's memory of gradient sizes", (0.0, 0.9999))
+    # The baselines
+    loss: str = flag("jsd", "the adversarial loss", words=("jsd", "wgan-gp", "began", "beganv3"))
+    guide: str = flag("classifier", "MSSGAN's or MGO-GAN's", words=("classifier", "orthogonal"))
+    d_steps: int = flag(1, "updates of D per step", (1, 100))
+    began_gamma: float = flag(1.5, "BEGAN's target for fakes' error over reals'", (0.0, 2.0))
+    began_rate: float = flag(0.1, "how fast BEGAN steers to it", (0.0, 1.0))
+    # Ours: docs/mnist.md measures each
+    networks: str = flag("fast", "layers of G and D", words=("fast", "paper"))
+    mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
+    fakes: str = flag("reused", "G learns on D's batch, or a new one", words=("reused", "fresh"))
+    weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
+    cooldown: float = flag(0.8, "last share of the run, over which the rates fall", (0.0, 1.0))
+    penalty: float = flag(1.0, "weight of D's gradient penalty", (0.0, 1e3))
+    penalty_every: int = flag(4, "steps between penalties", (1, 100))
+    average: float = flag(0.125, "sample from G averaged over this share of the run", (0.0, 1.0))
+
+
+PAPER = Config(  # section 3.1
+    preset="paper", beta=0.01, noise=100, steps=None, epochs=200, guide_steps=12_700,
+    lr=1e-3, lr_d=1e-3, adam_beta1=0.5, adam_beta2=0.999, began_gamma=0.5, began_rate=0.001,
+    networks="paper", mixture="uniform", fakes="fresh", weight_decay=0.0, cooldown=0.0,
+    penalty=0.0, penalty_every=1, average=0.0,
+)  # fmt: skip
 ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): other defaults
     ("paper", "wgan-gp"): {"generators": 5, "penalty": 10.0, "d_steps": 5},
     ("paper", "began"): {"generators": 5, "beta": 1e-4, "lr": 1e-4, "lr_d": 1e-4},
@@ -96,20 +457,54 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): 
     ("fast", "beganv3"): {"batch_size": 32, "penalty": 2.0, "began_gamma": 1.2},
     ("fast", "orthogonal"): {"mixture": "uniform"},
 }
-NAME, FORMAT = "mssgan_mnist", 1  # stamped on checkpoints
+HELP_NOTES = "A * marks what the paper leaves open. A baseline changes these defaults:"
+HELP_NOTES += "".join(f"\n  {', '.join(case)}: {values}" for case, values in ADJUSTED.items())
+DATA_HELP = "a folder of IDX files, or an .npz of images and labels; without it, MNIST"
 
-# ---- Data ----------------------------------------------------------------------------------------
+
+def configure(**given: Any) -> Config:
+    """The preset, then what its loss changes, then what its guide changes, then what is given."""
+    config = PAPER if given.get("preset") == "paper" else Config()
+    for choice in ("loss", "guide"):
+        config = replace(config, **ADJUSTED.get((config.preset, given.get(choice, "")), {}))
+    return override(config, given)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags that a run does not store."""
+
+    data: str | None = flag(None, DATA_HELP)
+    out: Path = flag(Path("runs/NAME"), "the run folder; by default a new one", kind=Path)
+    device: str = flag("auto", "auto is cuda, else mps, else cpu")
+    eager: bool = flag(False, "on CUDA, run each step's Python rather than replay a graph")
+    checkpoint_every: int | None = flag(None, "in steps; by default about 30 s", (1, 500_000))
+    resume: bool = flag(False, "go on with the run in --out; more --steps or --epochs lengthen it")
+    evaluate: bool = flag(False, "score the run in --out")
+    sample: int | None = flag(None, "draw this many from the run in --out", (1, 500_000))
+
+
+# ---- 5. Data -------------------------------------------------------------------------------------
 
 BUNDLED = Path(__file__).resolve().parent / "mssgan_digits" / "mnist_5k.npz"
-DATA_HELP = "a folder of IDX files, or an .npz of images and labels (default: download MNIST)"
 MAX_BYTES = 2**30  # of a data file, unpacked
 
 
+@dataclass
+class Source:
+    """What a run records of its data."""
+
+    name: str
+    path: str
+    samples: int
+    checksum: int
+
+
 class Data(NamedTuple):
-    x: Tensor  # (N, C, 28, 28) uint8
+    x: Tensor  # (N, channels, 28, 28) uint8
     labels: Tensor | None  # (N,) for scoring only: training never sees them
     classes: list[str]
-    about: dict[str, Any]  # what a run records of it
+    source: Source
 
 
 def pixels(images: Tensor) -> Tensor:
@@ -163,8 +558,8 @@ def to_uint8(images: np.ndarray) -> Tensor:
     raise ValueError(f"pixels span {least:g} to {most:g}; scale them to 0..255, 0..1 or -1..1")
 
 
-def load_data(path: Path | None, device: str) -> Data:
-    path = (path or download_mnist()).resolve()
+def load_data(path: Path | str | None = None, device: str = "cpu") -> Data:
+    path = Path(path or download_mnist()).resolve()
     if path.is_dir():
         images, labels = read_idx(path, "images"), read_idx(path, "labels")
     else:
@@ -176,454 +571,289 @@ def load_data(path: Path | None, device: str) -> Data:
         raise ValueError("found no train-images-idx3-ubyte file, and no array called `images`")
     x = to_uint8(images)
     name = "5,000 bundled digits, not full MNIST" if path == BUNDLED else "/".join(path.parts[-2:])
-    about = {"name": name, "path": str(path), "checksum": zlib.crc32(x.numpy().data)}
+    source = Source(name, str(path), len(x), zlib.crc32(x.numpy().data))
     if labels is None:
-        return Data(x.to(device), None, [], about)
+        return Data(x.to(device), None, [], source)
     classes, index = np.unique(labels.ravel(), return_inverse=True)
     if len(index) != len(x) or len(classes) > 1000:
         raise ValueError(f"need one label for each of {len(x)} images, of at most 1,000 classes")
-    return Data(x.to(device), torch.from_numpy(index).to(device), list(map(str, classes)), about)
+    return Data(x.to(device), torch.from_numpy(index).to(device), list(map(str, classes)), source)
 
 
-# ---- Networks ------------------------------------------------------------------------------------
+# ---- 6. Training ---------------------------------------------------------------------------------
 
-
-class GroupedLinear(nn.Module):
-    """K separate linear layers as one batched product: (R, K inputs) -> (R, K outputs)."""
-
-    def __init__(self, inputs: int, outputs: int, groups: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # as in nn.Linear
-        self.weight = nn.Parameter(torch.empty(groups, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(groups, 1, outputs).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.view(len(x), len(self.weight), -1).transpose(0, 1)  # (K, R, inputs)
-        return torch.baddbmm(self.bias, x, self.weight).transpose(0, 1).flatten(1)
-
-
-class Generators(nn.Module):
-    """K separate generators, side by side in grouped layers, so K of them cost little more than
-    one. No weight or activation is shared. (R, K, Z) -> (B, C, 28, 28); row b is from b % K.
-    """
-
-    def __init__(self, k: int, noise: int, width: int, channels: int, paper: bool = False) -> None:
-        super().__init__()
-        w = k * width
-        up, conv = partial(nn.ConvTranspose2d, groups=k), partial(nn.Conv2d, groups=k)
-        if paper:  # Section 3.1 says stride 1, which cannot reach 28x28 in three blocks: we use 2.
-            last = up(w, k * channels, 4, 2, 1)
-            self.stem = nn.Sequential(nn.Unflatten(1, (-1, 1, 1)))
-            self.body = nn.Sequential(
-                up(k * noise, 4 * w, 4), nn.LeakyReLU(0.02), nn.BatchNorm2d(4 * w),       # 4x4
-                up(4 * w, 2 * w, 4, 2, 1), nn.LeakyReLU(0.02), nn.BatchNorm2d(2 * w),     # 8x8
-                up(2 * w, w, 4, 2, 2), nn.LeakyReLU(0.02), nn.BatchNorm2d(w),             # 14x14
-                last, nn.Tanh(),                                                          # 28x28
-            )  # fmt: skip
-            # Ours: the paper leaves the first weights open. Start dark and faint, like the mean
-            # digit. From grey noise D wins at once, Eq. 3 goes flat, and G never learns.
-            last.weight.data *= 0.3
-            last.bias = nn.Parameter(torch.full((k * channels,), -1.0))
-        else:  # Convolutions stop at 7x7, where they are cheap. GroupNorm needs no large batch.
-            self.stem = nn.Sequential(
-                GroupedLinear(noise, 4 * width, k), nn.GroupNorm(k, 4 * w), nn.SiLU(),
-                GroupedLinear(4 * width, 16 * width, k), nn.Unflatten(1, (w, 4, 4)),      # 4x4
-            )  # fmt: skip
-            self.body = nn.Sequential(
-                nn.GroupNorm(k, w), nn.SiLU(),
-                up(w, w, 3, 2, 1), nn.GroupNorm(k, w), nn.SiLU(),                         # 7x7
-                conv(w, w, 3, 1, 1), nn.GroupNorm(k, w), nn.SiLU(),
-                conv(w, 16 * k * channels, 3, 1, 1), nn.PixelShuffle(4), nn.Tanh(),       # 28x28
-            )  # fmt: skip
-
-    def forward(self, z: Tensor) -> Tensor:
-        x = self.stem(z.flatten(1)).contiguous(memory_format=torch.channels_last)
-        return self.body(x).reshape(z.shape[0] * z.shape[1], -1, 28, 28)
-
-
-class Encoder(nn.Module):
-    """(B, C, 28, 28) -> (B, outputs): the fast discriminator, and every other reader of digits."""
-
-    def __init__(self, width: int, channels: int, outputs: int) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(
-            nn.Conv2d(4 * channels, width, 4, 2, 1), nn.LeakyReLU(0.02),                  # 7x7
-            nn.Conv2d(width, 2 * width, 3, 2), nn.LeakyReLU(0.02),                        # 3x3
-            nn.Flatten(), nn.Linear(18 * width, 4 * width), nn.LeakyReLU(0.02),
-        )  # fmt: skip
-        self.head = nn.Linear(4 * width, outputs)
-
-    def features(self, x: Tensor) -> Tensor:
-        # MNIST's mean pixel is -0.74, and centred inputs learn faster. Folding 2x2 pixels into
-        # channels spares a convolution at full size.
-        x = F.pixel_unshuffle(x + 0.75, 2)  # 14x14
-        return self.layers(x.contiguous(memory_format=torch.channels_last))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.features(x))
-
-
-def paper_discriminator(width: int, channels: int, batch_norm: bool) -> nn.Module:
-    """Section 3.1, with stride 2: (B, C, 28, 28) -> (B, 1)."""
-    layers: list[nn.Module] = []
-    for inputs, outputs in [(channels, width), (width, 2 * width), (2 * width, 4 * width)]:
-        layers += [nn.Conv2d(inputs, outputs, 4, 2, 1), nn.LeakyReLU(0.02)]  # 14x14, 7x7, 3x3
-        layers += [nn.BatchNorm2d(outputs) if batch_norm else nn.Identity(), nn.Dropout(0.5)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(36 * width, 1))
-
-
-class Autoencoder(nn.Module):
-    """BEGAN's discriminator: an image scores minus its reconstruction error, (B, 1).
-
-    `variational` makes it BEGANv3's, which we reconstructed from MSSGAN's description of it.
-    """
-
-    def __init__(self, width: int, channels: int, variational: bool = False) -> None:
-        super().__init__()
-        self.variational = variational
-        self.encoder = Encoder(width, channels, 2 * width if variational else width)
-        self.decoder = nn.Sequential(
-            nn.Linear(width, 8 * width), nn.ReLU(), nn.Linear(8 * width, 784 * channels)
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        code = self.encoder(x)
-        if self.variational:
-            mean, log_variance = code.chunk(2, dim=1)
-            code = mean + (log_variance / 2).exp() * torch.randn_like(mean)
-        # BEGAN allows L1 or L2. Most pixels are black, so L1 stalls at an all-black image.
-        return -(x.flatten(1) - self.decoder(code)).square().mean(dim=1, keepdim=True)
+NAME, FORMAT = "mssgan_mnist", 1  # stamped on checkpoints
+LOGGED = ("discriminator", "generator", "guide")  # what train_step returns
 
 
 class MSSGAN(nn.Module):
-    """Figure 1: all that a run learns."""
+    """Figure 1: the networks that the settings ask for."""
 
-    def __init__(self, args: Args, k: int, features: int) -> None:
+    def __init__(self, config: Config, k: int, channels: int = 1) -> None:
         super().__init__()
-        self.k, self.noise = k, args.noise
-        channels, paper = features // 784, args.networks == "paper"
-        self.generators = Generators(k, args.noise, args.width, channels, paper)
+        self.k, self.noise = k, config.noise
+        width, paper = config.width, config.networks == "paper"
+        self.generators = Generators(k, config.noise, width, channels, paper)
         self.average = copy.deepcopy(self.generators).requires_grad_(False).eval()
-        self.discriminator: nn.Module = Encoder(args.width, channels, 1)
-        if args.loss in ("began", "beganv3"):
-            self.discriminator = Autoencoder(args.width, channels, args.loss == "beganv3")
+        self.discriminator: nn.Module = Encoder(width, channels, 1)
+        if config.loss in ("began", "beganv3"):
+            self.discriminator = Autoencoder(width, channels, config.loss == "beganv3")
         elif paper:  # a gradient penalty is per sample, and BatchNorm would mix the samples
-            self.discriminator = paper_discriminator(args.width, channels, args.penalty == 0)
-        # The paper leaves C's layers open. K-means borders are planes, so one layer is enough.
-        self.guide: nn.Module = nn.Sequential(nn.Flatten(), nn.Linear(features, k))
-        if args.guide == "orthogonal":
-            self.guide = Encoder(args.width, channels, args.width)
-        self.centers = nn.Buffer(torch.zeros(k, features))
+            self.discriminator = paper_discriminator(width, channels, config.penalty == 0)
+        self.guide = classifier(k, channels)
+        if config.guide == "orthogonal":
+            self.guide = Encoder(width, channels, width)
+        self.centers = nn.Buffer(torch.zeros(k, 784 * channels))  # of the subspaces
         self.mixture = nn.Buffer(torch.full((k,), 1 / k))  # how often each generator is drawn
-        self.balance: Tensor = nn.Buffer(torch.zeros(()))  # BEGAN's k_t
+        self.balance = nn.Buffer(torch.zeros(()))  # BEGAN's k_t
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
                 layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
 
 
-# ---- Losses --------------------------------------------------------------------------------------
-# `real` and `fake` are D's scores, (B,), before any sigmoid. Each loss is minimised. `weights`,
-# (B,), sum to 1 over the fakes: equal weights give the paper's 1/k. The classifier's term in
-# Eq. 9 and 12 does not depend on D, so D's losses leave it out.
+@dataclass
+class Run:
+    """A model and its history. checkpoint.pt holds these fields, under these names."""
+
+    settings: Config
+    data: Source
+    model: MSSGAN
+    optimizers: list[Optimizer]  # G's and D's
+    out: Path  # its folder, which is not stored
+    steps: int
+    step: int = 0
+    log: list[list[float]] = field(default_factory=list)
+    totals: Tensor = field(default_factory=lambda: torch.zeros(len(LOGGED)))  # since the last row
+    seconds: dict[str, float] = field(default_factory=dict)  # of each phase
+    classifier_accuracy: float | None = None
+    silhouettes: dict[int, float] | None = None  # of each K that auto tried
+    labels: Tensor | None = None  # (N,) your own clustering, if it replaces K-means
+    rng: Tensor = field(default_factory=torch.get_rng_state)
 
 
-def jsd_d_loss(real: Tensor, fake: Tensor, weights: Tensor) -> Tensor:
-    """Eq. 2 and 9, negated: -log D(x) - log(1 - D(G(z)))."""
-    return -F.logsigmoid(real).mean() - F.logsigmoid(-fake) @ weights
-
-
-def jsd_g_loss(fake: Tensor) -> Tensor:
-    """Eq. 3, and the first term of Eq. 10: log(1 - D(G(z)))."""
-    return F.logsigmoid(-fake).mean()
-
-
-def subspace_loss(logits: Tensor) -> Tensor:
-    """C(G_i(z)) in Eq. 10 and 13, which we read as Eq. 7 with target i. logits: (R, K, K)."""
-    return -logits.log_softmax(dim=2).diagonal(dim1=1, dim2=2).mean()
-
-
-def wasserstein_d_loss(real: Tensor, fake: Tensor, weights: Tensor) -> Tensor:
-    """Eq. 5 and 12, negated: D(G(z)) - D(x). Eq. 11 misprints D(G(z)) as D(x)."""
-    return fake @ weights - real.mean()
-
-
-def wasserstein_g_loss(fake: Tensor) -> Tensor:
-    """Eq. 6, and the first term of Eq. 13: -D(G(z)). Also BEGAN's, where -D is an error."""
-    return -fake.mean()
-
-
-def began_d_loss(
-    real: Tensor, fake: Tensor, weights: Tensor, balance: Tensor, gamma: float, rate: float
-) -> tuple[Tensor, Tensor]:
-    """BEGAN: error(x) - k_t error(G(z)), and the next k_t, which steers their ratio to gamma."""
-    real_error, fake_error = -real.mean(), -fake @ weights
-    steered = balance + rate * (gamma * real_error - fake_error).detach()
-    return real_error - balance * fake_error, steered.clamp(0, 1)
-
-
-def vae_loss(mean: Tensor, log_variance: Tensor) -> Tensor:
-    """BEGANv3, our reconstruction: KL(N(mean, variance) || N(0, 1)) for codes of shape (B, Z)."""
-    return 0.5 * (mean.square() + log_variance.exp() - 1 - log_variance).sum(dim=1).mean()
-
-
-def orthogonal_loss(codes: Tensor) -> Tensor:
-    """MGO-GAN, our reconstruction: mean |cosine| between two generators' codes, (R, K, Z)."""
-    k, unit = codes.shape[1], F.normalize(codes, dim=2)
-    cosines = (unit @ unit.detach().mT).abs()  # (R, K, K); each generator moves only itself
-    others = 1 - torch.eye(k, device=codes.device)
-    return (cosines * others).sum(dim=2).mean() / max(k - 1, 1)
-
-
-def squared_slopes(scores: Tensor, x: Tensor) -> Tensor:
-    """|dD/dx|^2 for each sample, (B,), as part of the graph, so that D can learn from it."""
-    (gradient,) = torch.autograd.grad(scores.sum(), x, create_graph=True)
-    return gradient.square().flatten(1).sum(dim=1)
-
-
-def wasserstein_penalty(critic: nn.Module, real: Tensor, fake: Tensor) -> Tensor:
-    """WGAN-GP: (|dD/dx| - 1)^2 at a random point between each real image and a fake one."""
-    between = real.lerp(fake, torch.rand_like(real[:, :1, :1, :1])).detach().requires_grad_()
-    return ((squared_slopes(critic(between), between) + 1e-12).sqrt() - 1).square().mean()
-
-
-# ---- Training ------------------------------------------------------------------------------------
-
-LOGGED = ("discriminator", "generator", "guide")  # what train_step returns
-
-
-def discriminator_loss(model: MSSGAN, args: Args, x: Tensor, penalty: float) -> Tensor:
-    """Eq. 9 or 12, or BEGAN's loss. x holds B reals, then B fakes."""
-    D, rows = model.discriminator, len(x) // 2 // model.k
-    weights = model.mixture.repeat(rows) / rows
-    x.requires_grad_(penalty > 0 and args.loss != "wgan-gp")
-    # One pass is faster, but the paper's BatchNorm must see reals and fakes apart.
-    scores = torch.cat([D(half) for half in x.chunk(2)]) if args.networks == "paper" else D(x)
-    real, fake = scores.view(2, -1)
-    if args.loss == "wgan-gp":
-        loss = wasserstein_d_loss(real, fake, weights)
-        return loss + penalty * wasserstein_penalty(D, *x.chunk(2)) if penalty else loss
-    if isinstance(D, Autoencoder):
-        steering = (model.balance, args.began_gamma, args.began_rate)
-        loss, model.balance = began_d_loss(real, fake, weights, *steering)
-        if D.variational:  # the error is a mean over pixels, so the KL term is divided likewise
-            loss = loss + vae_loss(*D.encoder(x.chunk(2)[0]).chunk(2, dim=1)) / x[0].numel()
-    else:
-        loss = jsd_d_loss(real, fake, weights)
-    # R1 + R2 (Mescheder et al. 2018): a flat D keeps giving the generators a useful gradient.
-    return loss + penalty * squared_slopes(scores, x).mean() if penalty else loss
-
-
-def train_step(model: MSSGAN, optimizers: list[Any], x: Tensor, args: Args, step: int) -> Tensor:
-    """Algorithm 1, with its loops over the generators done as one batch."""
-    G, D, k = model.generators, model.discriminator, model.k
-    g_optimizer, d_optimizer = optimizers
-    rows = max(2, math.ceil(args.batch_size / k))
-    penalty = 0 if step % args.penalty_every else args.penalty * args.penalty_every
-
-    # Create a batch from each G_i and one from the real distribution. Update the discriminator.
-    for _ in range(args.d_steps):
-        fake = G(torch.randn(rows, k, args.noise, device=x.device))
-        real = pixels(x[torch.randint(len(x), (rows * k,), device=x.device)])
-        d_loss = discriminator_loss(model, args, torch.cat([real, fake.detach()]), penalty)
-        descend(d_optimizer, d_loss)
-
-    # Update each generator: fool D, and stay in your subspace (Eq. 10 or 13).
-    if args.fakes == "fresh":
-        fake = G(torch.randn(rows, k, args.noise, device=x.device))
-    g_loss = (jsd_g_loss if args.loss == "jsd" else wasserstein_g_loss)(D(fake))
-    guidance = subspace_loss if args.guide == "classifier" else orthogonal_loss
-    guide_loss = guidance(model.guide(fake).view(rows, k, -1))
-    descend(g_optimizer, g_loss + args.beta * guide_loss)
-
-    update_average(model.average, G, rate=1 / (1 + args.average * step))
-    return torch.stack([d_loss, g_loss, guide_loss]).detach()
-
-
-def offline_step(x: Tensor, args: Args, run: Run) -> MSSGAN:
-    """Section 2.2: split the data into subspaces, then train the guide and freeze it."""
-    if (12 if args.generators == "auto" else args.generators) * args.width**2 > 2**19:
+def new_run(config: Config, data: Data, out: Path | str, labels: Tensor | None = None) -> Run:
+    """Build the model and do the offline step. `labels`, (N,), may give your own subspaces."""
+    start, x = time.monotonic(), pixels(data.x)
+    if labels is not None:
+        labels = kmeans.check_labels(labels, x)
+    k, silhouettes = count_generators(config, x.flatten(1), labels, most=12)
+    if k * config.width**2 > 2**19:
         fail("the networks would need too much memory; keep --generators x --width^2 under 2^19")
-    images = pixels(x)
-    centers, labels, shares = find_subspaces(images.flatten(1), args, run, most=12)
-    model = MSSGAN(args, *centers.shape).to(x.device)
-    model.centers.copy_(centers)
-    if args.mixture == "shares":  # the paper's 1/k would draw a small subspace too often
-        model.mixture.copy_(shares)
-    if args.guide == "classifier":
-        check_classifier(fit_classifier(model.guide, images, labels, args.guide_steps), run)
-    else:  # how MGO-GAN trains its encoder is not public: ours is half of an autoencoder
-        print("Guide: training an autoencoder", flush=True)
-        net = Autoencoder(args.width, x.shape[1]).to(x.device)
-        fit(net, lambda rows: -net(images[rows]).mean(), len(x), args.guide_steps)
+    torch.manual_seed(config.seed)
+    model = MSSGAN(config, k, x.shape[1]).to(x.device)
+    optimizers, steps = make_optimizers(model, config), count_steps(config, len(x))
+    run = Run(config, data.source, model, optimizers, unused_folder(out), steps)
+    run.silhouettes, run.labels = silhouettes, labels
+    print("Finding the subspaces, and training the guide", flush=True)
+    if labels is not None:
+        if config.guide == "orthogonal":
+            fail("MGO-GAN has no subspaces; leave out your labels, or use the classifier")
+        centers = kmeans.means(x.flatten(1), labels)
+        run.classifier_accuracy = fit_classifier(model.guide, x, labels, config.guide_steps)
+    elif config.guide == "orthogonal":  # MGO-GAN's encoder is not public: ours is an autoencoder's
+        centers, labels, _ = kmeans.kmeans(x.flatten(1), k, config.seed)  # for the report
+        net = Autoencoder(config.width, x.shape[1]).to(x.device)
+        fit(net, lambda rows: -net(x[rows]).mean(), len(x), config.guide_steps)
         model.guide = net.encoder
-    model.guide.requires_grad_(False)
-    return model
+    else:
+        centers, labels, accuracy = offline_step(model.guide, x, k, config.guide_steps, config.seed)
+        run.classifier_accuracy = accuracy
+    keep_subspaces(run, centers, labels)
+    run.rng = torch.get_rng_state()
+    run.seconds["offline"] = time.monotonic() - start
+    return run
 
 
-def find_subspaces(points: Tensor, args: Args, run: Run, most: int) -> tuple[Tensor, ...]:
-    """K-means: the centres (K, D), each point's subspace (N,), and the subspaces' shares (K,)."""
-    k = args.generators
-    if k == "auto":
-        k, run["silhouettes"] = kmeans.choose_k(points, most, args.seed)
-        best = run["silhouettes"].get(k, 0)
-        print(f"Generators: {k}, whose clusters stand apart best (silhouette {best:.2f})")
-    centers, labels, _ = kmeans.kmeans(points, min(k, len(points)), args.seed)
-    shares = labels.bincount(minlength=k) / len(labels)
+def model_for(saved: dict[str, Any]) -> MSSGAN:
+    """An untrained model of a checkpoint's sizes."""
+    k, features = saved["model"]["centers"].shape
+    return MSSGAN(saved["settings"], k, channels=features // 784)
+
+
+def count_generators(
+    config: Config, points: Tensor, labels: Tensor | None, most: int
+) -> tuple[int, dict[int, float] | None]:
+    """K, and the silhouette of each K that was tried. Your own clustering has its own K."""
+    if labels is not None:
+        return int(labels.max()) + 1, None
+    if isinstance(config.generators, int):
+        if config.generators > len(points):
+            fail(f"there are too few distinct samples for {config.generators} --generators")
+        return config.generators, None
+    k, silhouettes = kmeans.choose_k(points, most, config.seed)
+    print(f"Generators: {k}, whose clusters stand apart best", flush=True)
+    return k, silhouettes
+
+
+def keep_subspaces(run: Run, centers: Tensor, labels: Tensor) -> None:
+    """Store the offline step's result in the model, and report it."""
+    shares = labels.bincount(minlength=run.model.k) / len(labels)
     if shares.min() == 0:
-        fail(f"the data has too few distinct samples for {k} subspaces; lower --generators")
+        fail(f"there are too few distinct samples for {run.model.k} --generators")
+    run.model.centers.copy_(centers)
+    if run.settings.mixture == "shares":  # Ours: 1/K would draw a small subspace too often
+        run.model.mixture.copy_(shares)
     print("Subspaces:", *(f"{share:.1%}" for share in shares), flush=True)
-    return centers, labels, shares
+    if run.classifier_accuracy is not None:
+        print(f"Classifier: {run.classifier_accuracy:.1%} right on held-out data")
+        if run.classifier_accuracy < 0.9:
+            print("Section 5.2 advises 90%, so raise --guide-steps or lower --generators")
 
 
-def fit(net: nn.Module, loss: Callable[[Tensor], Tensor], count: int, steps: int) -> None:
-    """Ordinary training of a helper network; `loss` takes a batch of row numbers below `count`."""
-    optimizer = torch.optim.Adam(net.parameters(), fused=True)
-    device = next(net.parameters()).device
-    for step in metrics.counted(range(steps), steps, "Step"):
-        optimizer.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1 - step / steps)
-        descend(optimizer, loss(torch.randint(count, (128,), device=device)))
+def count_steps(config: Config, samples: int) -> int:
+    return config.steps or math.ceil((config.epochs or 1) * samples / config.batch_size)
 
 
-def fit_classifier(net: nn.Module, x: Tensor, labels: Tensor, steps: int) -> float:
-    """Minimise Eq. 7 on nine tenths of the data; return the accuracy on the other tenth."""
-    order = torch.randperm(len(x), device=x.device)
-    test, seen = order.tensor_split([len(x) // 10])
-    fit(net, lambda rows: F.cross_entropy(net(x[seen[rows]]), labels[seen[rows]]), len(seen), steps)
-    right = sum(int((net(x[rows]).argmax(dim=1) == labels[rows]).sum()) for rows in test.split(512))
-    return right / len(test)
+def make_optimizers(model: MSSGAN, config: Config) -> list[Optimizer]:
+    betas = (config.adam_beta1, config.adam_beta2)
+    adam = partial(torch.optim.AdamW, betas=betas, weight_decay=config.weight_decay, fused=True)
+    return [
+        adam(model.generators.parameters(), config.lr),
+        adam(model.discriminator.parameters(), config.lr_d),
+    ]
 
 
-def check_classifier(accuracy: float, run: Run) -> None:
-    run["classifier_accuracy"] = accuracy
-    advice = "; section 5.2 advises 90%, so raise --guide-steps or lower --generators"
-    print(f"Classifier: {accuracy:.1%} right on held-out data{advice * (accuracy < 0.9)}")
+def set_rates(run: Run) -> None:
+    """Ours: over the cooldown G's rate falls to 0, and D's only to half, so that D keeps up."""
+    config, left = run.settings, 1 - run.step / run.steps
+    if left <= 0:
+        fail(f"the run has taken all of its {run.steps:,} steps; raise run.steps")
+    scale = min(1, left / config.cooldown) if config.cooldown else 1
+    run.optimizers[0].param_groups[0]["lr"] = config.lr * scale
+    run.optimizers[1].param_groups[0]["lr"] = config.lr_d * max(scale, 0.5)
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    """One update. Gradients are computed for this optimiser's weights only."""
-    optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
-    optimizer.step()
+def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
+    """A function that takes the run's next step, and returns its losses."""
+    config, model, x = run.settings, run.model, data.x
+    G, D, C = model.generators, model.discriminator, model.guide
+    g_optimizer, d_optimizer = run.optimizers
+    rows = max(2, math.ceil(config.batch_size / model.k))
+
+    def draw() -> tuple[Tensor, Tensor]:
+        z = torch.randn(rows, model.k, config.noise, device=x.device)
+        return pixels(x[torch.randint(len(x), (rows * model.k,), device=x.device)]), z
+
+    def paper_step(penalty: float) -> Tensor:
+        real, z = draw()
+        reuse = config.fakes == "reused"
+        return train_step(
+            G, D, C, g_optimizer, d_optimizer, real, z, model.mixture, config.beta, penalty, reuse
+        )
+
+    step: Callable[[float], Tensor] = paper_step
+    if config.loss != "jsd" or config.guide != "classifier" or config.d_steps > 1:
+        losses = choose_losses(config, model.balance)
+        step = partial(baseline_step, model, C, run.optimizers, losses, draw, config)
+    # Ours: the penalty is slow, so it is applied rarely, and that much more strongly.
+    plain: Callable[[], Tensor] = partial(step, 0)
+    penalised: Callable[[], Tensor] = partial(step, config.penalty * config.penalty_every)
+    if x.is_cuda and not eager:
+        plain, penalised = Graphed(plain, run.optimizers), Graphed(penalised, run.optimizers)
+    torch.manual_seed(config.seed + run.step)  # a GPU goes on with new noise,
+    torch.set_rng_state(run.rng)  # and the CPU with exactly the same
+
+    def take_step() -> Tensor:
+        set_rates(run)
+        losses = penalised() if run.step % config.penalty_every == 0 else plain()
+        update_average(model.average, G, rate=1 / (1 + config.average * run.step))
+        run.rng = torch.get_rng_state()
+        return record(run, losses)
+
+    return take_step
 
 
-@torch.no_grad()
-def update_average(average: nn.Module, live: nn.Module, rate: float) -> None:
-    """A GAN circles its goal rather than reaching it, so its mean weights beat its last ones."""
-    for mean, weight in zip(average.parameters(), live.parameters(), strict=True):
-        mean.lerp_(weight, rate)
-    for kept, statistic in zip(average.buffers(), live.buffers(), strict=True):
-        kept.copy_(statistic)
+def train(run: Run, data: Data, save_every: int | None = None, eager: bool = False) -> None:
+    """Take the run's remaining steps, with previews and checkpoints."""
+    print(f"Training in {run.out}", flush=True)
+    take_step = stepper(run, data, eager)
+    previews = {round(run.steps * (i / 30) ** 2 + 5, -1) for i in range(30)}  # dense at first
+    start = time.monotonic() - run.seconds.get("training", 0)
+    with deferred_signals() as signals:
+        next_save = save_run(run)
+        for step in metrics.counted(
+            range(run.step + 1, run.steps + 1), run.steps, "Step", run.step
+        ):
+            take_step()
+            if step in previews or step == run.steps:
+                preview(run)
+            run.seconds["training"] = time.monotonic() - start
+            due = step % save_every == 0 if save_every else time.monotonic() > next_save
+            stopping = bool(signals)
+            if due or stopping or step == run.steps:
+                next_save = save_run(run)
+            if stopping:
+                raise KeyboardInterrupt
 
 
-def make_optimizers(model: MSSGAN, args: Args) -> list[Any]:
-    betas = (args.adam_beta1, args.adam_beta2)
-    adam = partial(torch.optim.AdamW, betas=betas, weight_decay=args.weight_decay, fused=True)
-    return [adam(model.generators.parameters()), adam(model.discriminator.parameters())]
+# ---- 7. Samples and scores -----------------------------------------------------------------------
 
 
-def set_rates(optimizers: list[Any], args: Args, left: float) -> None:
-    """Over the cooldown G's rate falls to 0, and D's only to half, so that D keeps up with G."""
-    scale = min(1, left / args.cooldown) if args.cooldown else 1
-    optimizers[0].param_groups[0]["lr"] = args.lr * scale
-    optimizers[1].param_groups[0]["lr"] = args.lr_d * max(scale, 0.5)
+def sample(
+    model: MSSGAN, count: int, seed: int = 0, generator: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Samples from the mixture, or from one generator, and the generator that made each."""
+    rng = torch.Generator().manual_seed(seed)
+    if generator is None:
+        owners = kmeans.draw(model.mixture.cpu(), count, rng)
+    else:
+        owners = torch.full((count,), generator)
+    return generate(model, owners, rng), owners.to(model.mixture.device)
 
 
-def sped_up(*nets: nn.Module) -> Callable[..., Tensor]:
-    """train_step under --compile. On a GPU, small networks wait on kernel launches: so fuse their
-    kernels, replay them as CUDA graphs, and multiply in TF32."""
-    torch.set_float32_matmul_precision("high")
-    torch.compiler.set_stance("force_eager")  # previews and scores have shapes of their own
-    for net in nets:
-        net.forward = torch.compile(net.forward, mode="reduce-overhead", dynamic=False)
-
-    def update(model: Any, optimizers: list[Any], batch: Any, args: Args, step: int) -> Tensor:
-        # A gradient penalty differentiates twice, which compiled code cannot.
-        penalised = vars(args).get("penalty") and step % args.penalty_every == 0
-        stance = torch.compiler.set_stance("force_eager" if penalised else "default")
-        with stance, explained("--compile failed", "Leave it out"):
-            torch.compiler.cudagraph_mark_step_begin()
-            return train_step(model, optimizers, batch, args, step)
-
-    return update
-
-
-def train(model: MSSGAN, x: Tensor, args: Args, run: Run, flags: Args) -> None:
-    """Repeat train_step from where the run stands, with a log, previews and checkpoints."""
-    optimizers, steps, log = make_optimizers(model, args), run["steps"], run["log"]
-    if "optimizers" in run:
-        for optimizer, state in zip(optimizers, run["optimizers"], strict=True):
-            optimizer.load_state_dict(state)
-        torch.manual_seed(args.seed + run["step"])  # a GPU goes on with new noise,
-        torch.set_rng_state(run["rng"])  # and the CPU with exactly the same
-    totals = run["totals"] = run["totals"].to(x.device)  # the losses since the last log row
-    previews = {round(steps * (i / 30) ** 2 + 5, -1) for i in range(30)}  # most change comes early
-    nets = model.generators, model.discriminator, model.guide
-    update, progress = sped_up(*nets) if flags.compile else train_step, Progress(run)
-    with stop_requests() as stop:
-        next_save = save_run(model, optimizers, run, flags.out)
-        for step in range(run["step"] + 1, steps + 1):
-            set_rates(optimizers, args, left=1 - (step - 1) / steps)
-            totals += update(model, optimizers, x, args, step - 1)
-            run["step"] = step
-            if step % 50 == 0 or step == steps:  # reading a GPU's numbers makes it wait
-                check_finite([totals], run)
-                log.append([step, *(totals / ((step - 1) % 50 + 1)).tolist()])
-                totals.zero_()
-            if step in previews or step == steps:
-                preview(model, run, flags.out)
-            progress.update()
-            every = flags.checkpoint_every
-            due = step % every == 0 if every else time.monotonic() > next_save
-            if stop or due or step == steps:
-                stopping = bool(stop)  # one that arrives during the save is met a step later
-                next_save = save_run(model, optimizers, run, flags.out)
-                if stopping:
-                    raise KeyboardInterrupt
-
-
-# ---- Evaluation ----------------------------------------------------------------------------------
+def run_generators(G: nn.Module, model: MSSGAN, owners: Tensor, rng: torch.Generator) -> Tensor:
+    """All K generators run together, so the n-th request for generator i takes G(z)[n, i]."""
+    requests_so_far = F.one_hot(owners, model.k).cumsum(dim=0)  # (N, K)
+    n = requests_so_far[torch.arange(len(owners)), owners] - 1
+    z = torch.randn(int(n.max()) + 1, model.k, model.noise, generator=rng)
+    return G(z.to(model.mixture.device))[n, owners]
 
 
 @torch.no_grad()
 def generate(model: MSSGAN, owners: Tensor, rng: torch.Generator) -> Tensor:
-    """One sample from each generator named in `owners`: (N,) -> (N, C, 28, 28) uint8."""
+    """One sample from each generator named in `owners`: (N,) -> (N, channels, 28, 28) uint8."""
     parts = (run_generators(model.average, model, part, rng) for part in owners.split(256))
     return torch.cat([((images + 1) * 127.5).round().byte() for images in parts])
 
 
-def run_generators(G: nn.Module, model: MSSGAN, owners: Tensor, rng: torch.Generator) -> Tensor:
-    """All generators run together; the n-th request for generator i takes its n-th row."""
-    row = F.one_hot(owners, model.k).cumsum(dim=0).gather(1, owners[:, None])[:, 0] - 1
-    z = torch.randn(int(row.max()) + 1, model.k, model.noise, generator=rng)
-    return G(z.to(model.mixture.device))[row * model.k + owners]
+def as_points(model: MSSGAN, x: Tensor) -> Tensor:
+    """Samples as K-means sees them."""
+    return pixels(x).flatten(1)
 
 
-def sample(model: MSSGAN, count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Samples from the mixture, and the generator that made each."""
-    rng = torch.Generator().manual_seed(seed)
-    owners = kmeans.draw(model.mixture.cpu(), count, rng)
-    return generate(model, owners, rng), owners.to(model.mixture.device)
+def subspaces_of(run: Run, x: Tensor, rows: Tensor) -> Tensor:
+    """The subspace of each of these rows of the real data."""
+    if run.labels is not None:
+        return run.labels.to(x.device)[rows]
+    parts = (as_points(run.model, x[part]) for part in rows.split(2048))
+    return torch.cat([kmeans.nearest(points, run.model.centers) for points in parts])
 
 
-def subspaces_of(x: Tensor, model: MSSGAN) -> Tensor:
-    return torch.cat([kmeans.nearest(pixels(p).flatten(1), model.centers) for p in x.split(512)])
-
-
-def check_generators(model: MSSGAN, x: Tensor, held: bool, seed: int) -> list[dict[str, Any]]:
-    """Is each generator inside its subspace, by K-means itself, and as varied as that subspace?"""
-    rng, subspaces, rows = torch.Generator().manual_seed(seed), subspaces_of(x, model), []
+def check_generators(run: Run, x: Tensor, rows: Tensor, guided: bool, seed: int) -> list[dict]:
+    """Is each generator inside its subspace, and as varied as its real members among `rows`?"""
+    model, subspaces = run.model, subspaces_of(run, x, rows).cpu()
+    known: Tensor = model.centers
+    known_subspaces = torch.arange(model.k)
+    if run.labels is not None:  # your own clustering: a sample goes with the nearest real one
+        known, known_subspaces = as_points(model, x[rows[:20_000]]), subspaces[:20_000]
     owners = torch.arange(model.k).repeat(min(2000, 20_000 // model.k))
-    fakes = generate(model, owners, rng)
+    fakes = generate(model, owners, torch.Generator().manual_seed(seed))
+    report = []
     for i in range(model.k):
-        fake, real = fakes[i :: model.k], x[(subspaces == i).nonzero()[:2000, 0]]
-        inside = float((subspaces_of(fake, model) == i).float().mean())
+        fake = fakes[owners == i]
+        real = x[rows[subspaces == i][:2000]]
+        nearest = kmeans.nearest(as_points(model, fake), known).cpu()
+        inside = float((known_subspaces[nearest] == i).float().mean())
         made, wanted = (float(v.float().var(dim=0, correction=0).sum()) for v in (fake, real))
         variety = math.sqrt(made / wanted) if wanted else 1.0
-        fault = "has left its subspace" if held and inside < 0.9 else ""
-        fault = "has died: its samples barely vary" if variety < 0.25 else fault
+        fault = ""
+        if variety < 0.25:
+            fault = "has died: its samples barely vary"
+        elif guided and inside < 0.9:
+            fault = "has left its subspace"
         share = float(model.mixture[i])
-        rows.append({"share": share, "inside": inside, "variety": variety, "fault": fault})
-    return rows
+        report.append({"share": share, "inside": inside, "variety": variety, "fault": fault})
+    return report
 
 
 def train_scorer(data: Data) -> tuple[Encoder, float]:
@@ -654,40 +884,32 @@ def compare(real: tuple[Tensor, ...], fake: tuple[Tensor, ...], classes: int) ->
     }
 
 
-def evaluate(model: MSSGAN, data: Data, args: Args, seed: int) -> dict[str, Any]:
-    held = args.guide == "classifier" and args.beta > 0
-    result: dict[str, Any] = {"generators": check_generators(model, data.x, held, seed)}
+def evaluate(run: Run, data: Data, seed: int = 0) -> dict[str, Any]:
+    """The model's scores, beside those of one half of the data against the other."""
+    order = metrics.shuffled(len(data.x))
+    guided = run.settings.guide == "classifier" and run.settings.beta > 0
+    scores: dict[str, Any] = {"generators": check_generators(run, data.x, order, guided, seed)}
     classes, count = len(data.classes), min(50_000, 10 * len(data.x))
     if classes < 2:
         remedy = "add labels of two or more classes to the data, then use --evaluate"
-        return result | {"method": f"FID, SD, precision and recall are missing: {remedy}"}
+        return scores | {"method": f"FID, SD, precision and recall are missing: {remedy}"}
     scorer, accuracy = train_scorer(data)
-    order = torch.randperm(len(data.x), generator=torch.Generator().manual_seed(0))
     real = embed(scorer, data.x[order])
-    fake = embed(scorer, sample(model, count, seed)[0])
-    halves = zip(*(values.chunk(2) for values in real), strict=True)
-    return result | {
+    fake = embed(scorer, sample(run.model, count, seed)[0])
+    first_half, second_half = zip(real[0].chunk(2), real[1].chunk(2), strict=True)
+    return scores | {
         "method": f"{count:,} samples against {len(data.x):,} real images (precision to coverage: "
         f"at most 5,000 a side),\nin the 128 features of a classifier trained on their labels "
         f"({accuracy:.1%} right). Real: half against half.",
         "model": compare(real, fake, classes),
-        "real": compare(next(halves), next(halves), classes),
-        "class_shares": [metrics.class_shares(x[1], classes).tolist() for x in (fake, real)],
+        "real": compare(first_half, second_half, classes),
+        "class_shares": [metrics.class_shares(seen, classes).tolist() for _, seen in (fake, real)],
     }
 
 
-# ---- Plots ---------------------------------------------------------------------------------------
+# ---- 8. Plots ------------------------------------------------------------------------------------
 
 COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
-
-
-@contextmanager
-def figure(path: Path, run: Run, size: tuple[float, float], panels: int = 1) -> Iterator[Any]:
-    """Axes to draw on. The saved picture names its data and its step."""
-    fig = Figure(figsize=size, layout="constrained")
-    yield fig.subplots(1, panels)
-    fig.supxlabel(f"{run['data']['name']}, step {run['step']:,}", size=8, parse_math=False)
-    write(path, partial(fig.savefig, format="png"))
 
 
 def show_rows(ax: Axes, images: Tensor, groups: int, name: str) -> None:
@@ -700,41 +922,36 @@ def show_rows(ax: Axes, images: Tensor, groups: int, name: str) -> None:
     ax.set_yticklabels(map(str, range(groups)))
 
 
-def preview(model: MSSGAN, run: Run, out: Path, name: str = "preview.png") -> None:
+def preview(run: Run, name: str = "preview.png") -> None:
     """Figure 3: a block of rows per generator, always from the same noise."""
-    owners = torch.arange(model.k).repeat_interleave(10 * max(10 // model.k, 1))
-    images = generate(model, owners, torch.Generator().manual_seed(0))
-    with figure(out / name, run, (5, 0.4 + 0.045 * len(images))) as ax:
-        show_rows(ax, images, model.k, "generator")
+    k = run.model.k
+    owners = torch.arange(k).repeat_interleave(10 * max(10 // k, 1))
+    images = generate(run.model, owners, torch.Generator().manual_seed(0))
+    with figure(run, name, (5, 0.4 + 0.045 * len(images))) as ax:
+        show_rows(ax, images, k, "generator")
 
 
-def save_samples(samples: Tensor, owners: Tensor, run: Run, out: Path) -> None:
-    write(out / "samples.npz", partial(np.savez, samples=samples, generator=owners))
-    with figure(out / "samples.png", run, (5, 5)) as ax:
-        show_rows(ax, samples[:100], 1, "")
-        ax.set(yticks=[], title="Samples from the mixture")
-
-
-def plot_results(model: MSSGAN, data: Data, result: dict[str, Any], run: Run, out: Path) -> None:
-    x = data.x[:: max(1, len(data.x) // 3000)]
-    subspaces = subspaces_of(x, model).cpu()
-    with figure(out / "figure2_subspaces.png", run, (10, 4.8), panels=2) as (left, right):
-        points = pixels(x).flatten(1).cpu()
-        plane = points @ torch.pca_lowrank(points)[2][:, :2]
-        left.scatter(*plane.numpy().T, s=4, c=[COLORS[i % 8] for i in subspaces.tolist()])
-        left.set(title="K-means subspaces", xlabel="principal axis 1", ylabel="principal axis 2")
-        per = 10 * max(10 // model.k, 1)
-        sheet = x.new_zeros(model.k, per, *x.shape[1:])
+def plot_results(run: Run, data: Data, scores: dict[str, Any]) -> None:
+    model, rows = run.model, metrics.shuffled(len(data.x))[:3000]
+    x, subspaces = data.x[rows], subspaces_of(run, data.x, rows).cpu()
+    with figure(run, "figure2_subspaces.png", (10, 4.8), panels=2) as (left, right):
+        points = as_points(model, x).cpu()
+        _, _, axes = torch.pca_lowrank(points)
+        across, up = (points @ axes[:, :2]).numpy().T
+        left.scatter(across, up, s=4, c=[COLORS[i % len(COLORS)] for i in subspaces.tolist()])
+        left.set(title="The subspaces", xlabel="principal axis 1", ylabel="principal axis 2")
+        each = 10 * max(10 // model.k, 1)
+        sheet = x.new_zeros(model.k, each, *x.shape[1:])
         for i, center in enumerate(model.centers):
-            members = x[subspaces == i][: per - 1]
+            members = x[subspaces == i][: each - 1]
             sheet[i, 0] = ((center + 1) * 127.5).round().view(x.shape[1:])
             sheet[i, 1 : 1 + len(members)] = members
         show_rows(right, sheet.flatten(0, 1), model.k, "subspace")
         right.set_title("Each centre, then real members")
-    preview(model, run, out, "figure3_samples.png")
-    if "class_shares" in result:
-        with figure(out / "figure4_classes.png", run, (7, 3.5)) as ax:
-            made, real = 100 * np.array(result["class_shares"])
+    preview(run, "figure3_samples.png")
+    if "class_shares" in scores:
+        with figure(run, "figure4_classes.png", (7, 3.5)) as ax:
+            made, real = 100 * np.array(scores["class_shares"])
             places, every = np.arange(len(real)), math.ceil(len(real) / 20)
             ax.bar(places - 0.2, made, 0.4, color=COLORS[0], label="generated")
             ax.bar(places + 0.2, real, 0.4, color=COLORS[1], label="real")
@@ -743,24 +960,60 @@ def plot_results(model: MSSGAN, data: Data, result: dict[str, Any], run: Run, ou
             ax.legend(loc="lower right", ncols=2, bbox_to_anchor=(1, 1))
 
 
-def plot_history(run: Run, out: Path) -> None:
-    log = np.array(run["log"]).reshape(-1, 1 + len(LOGGED))
-    with figure(out / "losses.png", run, (10, 3), panels=len(LOGGED)) as axes:
-        for ax, name, values in zip(axes, LOGGED, log.T[1:], strict=True):
-            ax.plot(log[:, 0], values, color=COLORS[0])
-            ax.set(title=f"{name} loss", xlabel="step")
-    if scores := run.get("silhouettes"):
-        with figure(out / "choice_of_k.png", run, (6, 3.5)) as ax:
-            ax.plot(list(scores), list(scores.values()), "o-", color=COLORS[0])
-            ax.axvline(max(scores, key=scores.get), color=COLORS[1], zorder=0)
+def report_generators(run: Run, generators: list[dict]) -> None:
+    """Say how each generator did, and plot how their number was chosen."""
+    for i, row in enumerate(generators):
+        warning = f". WARNING: it {row['fault']}" if row["fault"] else ""
+        inside = f"{row['inside']:.1%} inside its subspace"
+        print(f"Generator {i}: {row['share']:.1%} of the samples, {inside}{warning}")
+    if run.silhouettes:
+        with figure(run, "choice_of_k.png", (6, 3.5)) as ax:
+            ax.plot(list(run.silhouettes), list(run.silhouettes.values()), "o-", color=COLORS[0])
+            ax.axvline(run.model.k, color=COLORS[1], zorder=0)
             ax.set(xlabel="generators", ylabel="mean silhouette", title="The highest is chosen")
 
 
-# ---- Runs: flags, files and the terminal ---------------------------------------------------------
+# ---- 9. Commands ---------------------------------------------------------------------------------
+
+
+def execute(options: Options, given: dict[str, Any]) -> None:
+    """Start, resume, score or sample a run. `given` holds the settings that were typed."""
+    if options.resume or options.evaluate or options.sample:
+        run = reopen(options, given)
+        if options.sample:
+            return save_samples(run, options.sample, given.get("seed", run.settings.seed))
+        data = open_data(options, run.data)
+    else:
+        data = open_data(options)
+        run = new_run(configure(**given), data, options.out)
+    if not options.evaluate:
+        train(run, data, options.checkpoint_every, options.eager)
+    seed = given.get("seed", run.settings.seed)
+    scores = score(run, partial(evaluate, run, data), seed)
+    report_generators(run, scores["generators"])
+    plot_results(run, data, scores)
+    print(f"Checkpoint, scores and figures are in {run.out}")
+
+
+def save_samples(run: Run, count: int, seed: int) -> None:
+    samples, owners = sample(run.model, count, seed)
+    with metrics.whole_file(run.out / "samples.npz") as file:
+        np.savez(file, samples=samples.cpu(), generator=owners.cpu())
+    with figure(run, "samples.png", (5, 5)) as ax:
+        show_rows(ax, samples[:100], 1, "")
+        ax.set(yticks=[], title="Samples from the mixture")
+    print(f"Wrote samples.npz and samples.png in {run.out}")
+
+
+# ---- 10. Plumbing: the same in every script, and safe to skip ------------------------------------
+
+
+class Refusal(Exception):
+    """Bad input, with its remedy. The command shows it as one line."""
 
 
 def fail(message: str) -> NoReturn:
-    sys.exit("error: " + " ".join(message.split()))
+    raise Refusal(" ".join(message.split()))
 
 
 @contextmanager
@@ -773,218 +1026,266 @@ def explained(context: str, remedy: str) -> Iterator[None]:
         fail(f"{context}: {cause.rstrip('.')}. {remedy}")
 
 
+class Graphed:
+    """Ours: record a whole step once as a CUDA graph, then replay it.
+
+    Small networks leave a GPU waiting for Python to launch each kernel. A replay launches them all
+    at once, with new noise, inputs and learning rates. It runs none of the step's Python, so use
+    --eager to print or branch there.
+    """
+
+    def __init__(self, step: Callable[..., Tensor], optimizers: list[Optimizer]) -> None:
+        self.step, self.calls = step, 0
+        self.groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        self.calls += 1
+        if self.calls <= 3:  # cuDNN and Adam set themselves up, which cannot be recorded
+            torch.cuda.synchronize()
+            with torch.cuda.stream(self.stream):
+                losses = self.step(*inputs)
+            torch.cuda.synchronize()
+            return losses
+        if self.calls == 4:  # a graph reads fixed addresses, so all that changes gets a tensor
+            self.inputs = [values.clone() for values in inputs]
+            self.rates = [torch.zeros((), device="cuda") for _ in self.groups]
+            usual = [dict(group) for group in self.groups]
+            for group, rate in zip(self.groups, self.rates, strict=True):
+                group.update(lr=rate, capturable=True)
+            recording = torch.cuda.graph(self.graph, stream=self.stream)
+            with explained("cannot record the step as a CUDA graph", "Add --eager"), recording:
+                self.losses = self.step(*self.inputs)
+            for group, options in zip(self.groups, usual, strict=True):
+                group.update(options)  # so that a checkpoint resumes on any device
+        for recorded, values in zip(self.inputs, inputs, strict=True):
+            recorded.copy_(values)
+        for group, rate in zip(self.groups, self.rates, strict=True):
+            rate.fill_(group["lr"])
+        self.graph.replay()
+        return self.losses.clone()
+
+
+def record(run: Run, losses: Tensor) -> Tensor:
+    """Count a step. Only every 50th is logged, since reading a GPU's numbers makes it wait."""
+    run.step += 1
+    run.totals = run.totals.to(losses.device) + losses
+    if run.step % 50 == 0 or run.step == run.steps:
+        check_finite([run.totals], run.step)
+        last_row = run.log[-1][0] if run.log else 0
+        run.log.append([run.step, *(run.totals / (run.step - last_row)).tolist()])
+        run.totals.zero_()
+    return losses
+
+
+def check_finite(tensors: list[Tensor], step: int) -> None:
+    if not torch.stack([values.isfinite().all() for values in tensors]).all():
+        remedy = "the last good checkpoint is kept; start again with a lower --lr and --lr-d"
+        fail(f"training stopped being finite by step {step:,}; {remedy}")
+
+
 @contextmanager
-def stop_requests() -> Iterator[list[int]]:
+def deferred_signals() -> Iterator[list[int]]:
     """Collect Ctrl-C and SIGTERM in a list, so that a step is never cut in half."""
-    requests: list[int] = []
-    signals = (signal.SIGINT, signal.SIGTERM)
-    handlers = [signal.signal(s, lambda number, _: requests.append(number)) for s in signals]
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    handlers = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
     try:
-        yield requests
+        yield received
     finally:
-        for number, handler in zip(signals, handlers, strict=True):
+        for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
-class Progress:
-    """Adds up a run's training time, and shows it: one live line, or plain lines when piped."""
-
-    def __init__(self, run: Run) -> None:
-        self.run, self.before = run, run["seconds"].get("training", 0.0)
-        self.start = self.shown = time.monotonic()
-
-    def update(self) -> None:
-        now, live = time.monotonic(), sys.stdout.isatty()
-        step, steps = self.run["step"], self.run["steps"]
-        seconds = self.run["seconds"]["training"] = self.before + now - self.start
-        if now - self.shown > (0.2 if live else 4) or step == steps:
-            self.shown, speed = now, step / seconds
-            line = f"Step {step:,} of {steps:,}, {speed:.0f}/s, {(steps - step) / speed:.0f} s left"
-            print(f"{line}   \r" if live and step < steps else f"{line}\n", end="", flush=True)
+def unused_folder(out: Path | str) -> Path:
+    if any(Path(out, name).exists() for name in ("checkpoint.pt", "metrics.json", "log.csv")):
+        fail(f"{out} already holds a run; add --resume, or choose another --out")
+    return Path(out)
 
 
-def write(path: Path, save: Callable[[io.BytesIO], object]) -> None:
-    """Replace a file whole or not at all, even under kill -9 or on a full disk."""
-    save(buffer := io.BytesIO())
-    partial_file = path.with_name(f".{path.name}.partial")
-    try:
-        with partial_file.open("wb") as file:
-            file.write(buffer.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
-        partial_file.replace(path)
-    finally:
-        partial_file.unlink(missing_ok=True)
-
-
-def check_finite(tensors: list[Tensor], run: Run) -> None:
-    if not all(values.isfinite().all() for values in tensors):
-        remedy = "the last good checkpoint is kept; start again with a lower --lr and --lr-d"
-        fail(f"training stopped being finite by step {run['step']:,}; {remedy}")
-
-
-def save_run(model: MSSGAN, optimizers: list[Any], run: Run, out: Path) -> float:
+def save_run(run: Run) -> float:
     """Write checkpoint.pt and log.csv, and return the time at which the next save is due."""
-    start = time.monotonic()
-    run["model"], run["rng"] = model.state_dict(), torch.get_rng_state()
-    run["optimizers"] = [optimizer.state_dict() for optimizer in optimizers]
-    check_finite([run["totals"], *run["model"].values()], run)
-    out.mkdir(parents=True, exist_ok=True)
-    write(out / "checkpoint.pt", partial(torch.save, run))
-    table = "".join(",".join(map(str, row)) + "\n" for row in [["step", *LOGGED], *run["log"]])
-    write(out / "log.csv", lambda file: file.write(table.encode()))
+    start, weights = time.monotonic(), run.model.state_dict()
+    check_finite([*weights.values(), run.totals.to(next(run.model.parameters()).device)], run.step)
+    saved = {name: v for name, v in vars(run).items() if v is not None and v is not False}
+    saved |= {"settings": asdict(run.settings), "data": asdict(run.data), "model": weights}
+    saved["optimizers"] = [optimizer.state_dict() for optimizer in run.optimizers]
+    with metrics.whole_file(saved.pop("out") / "checkpoint.pt") as file:
+        torch.save({"script": NAME, "format": FORMAT} | saved, file)
+    with metrics.whole_file(run.out / "log.csv") as file:
+        rows: list[Any] = [["step", *LOGGED], *run.log]
+        file.writelines((",".join(map(str, row)) + "\n").encode() for row in rows)
     now = time.monotonic()
     return now + max(30, 20 * (now - start))  # saving takes at most a twentieth of a run
 
 
-def new_run(flags: Args, *cases: str) -> Run:
-    """The preset's values, then those of ADJUSTED for these flags and cases, then the flags."""
-    if any((flags.out / name).exists() for name in ("checkpoint.pt", "metrics.json", "log.csv")):
-        fail(f"{flags.out} already holds a run; add --resume, or choose another --out")
-    given = {name: value for name, value in vars(flags).items() if name in SETTINGS}
-    preset = getattr(flags, "preset", "fast")
-    settings = {name: row[preset == "paper"] for name, row in SETTINGS.items()}
-    for value in [*cases, *given.values()]:
-        settings |= ADJUSTED.get((preset, value), {})
-    if "steps" in given or "epochs" in given:
-        settings |= {"steps": None, "epochs": None}
-    run = {"script": NAME, "format": FORMAT, "settings": {"preset": preset} | settings | given}
-    return run | {"step": 0, "log": [], "totals": torch.zeros(len(LOGGED)), "seconds": {}}
-
-
-def load_run(flags: Args) -> tuple[Run, MSSGAN]:
-    path = flags.out / "checkpoint.pt"
+def read_checkpoint(out: Path) -> dict[str, Any]:
+    """The stored fields of a Run, with its settings and data typed again."""
+    path = out / "checkpoint.pt"
     with explained(f"{path} is not a run of {NAME}.py", "Name a run's folder with --out"):
-        run = torch.load(path, map_location="cpu", weights_only=True)
-        if (run["script"], run["format"]) != (NAME, FORMAT):
-            raise ValueError(f"it is format {run['format']} of {run['script']}.py")
-        model = MSSGAN(Args(**run["settings"]), *run["model"]["centers"].shape)
-        model.load_state_dict(run["model"])
-    for name, stored in run["settings"].items():
-        if getattr(flags, name, stored) != stored and (name != "seed" or flags.resume):
-            flag = "--" + name.replace("_", "-")
-            fail(f"{flag} contradicts the run's {stored}; leave it out, or start a new run")
-    return run, model.to(flags.device)
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        script, version = saved.pop("script"), saved.pop("format")
+        if (script, version) != (NAME, FORMAT):
+            raise ValueError(f"it is format {version} of {script}.py")
+        return saved | {"settings": Config(**saved["settings"]), "data": Source(**saved["data"])}
 
 
-def open_data(flags: Args, run: Run) -> Data:
-    """Load the data. A new run records it; a saved one insists on the same."""
-    path = flags.data or (Path(run["data"]["path"]) if "data" in run else None)
+def load_run(out: Path | str, device: str = "cpu") -> Run:
+    saved = read_checkpoint(Path(out))
+    with explained(f"cannot load the run in {out}", "Use --resume if its training has not begun"):
+        model = model_for(saved).to(device)
+        model.load_state_dict(saved["model"])
+        optimizers = make_optimizers(model, saved["settings"])
+        for optimizer, state in zip(optimizers, saved["optimizers"], strict=True):
+            optimizer.load_state_dict(state)
+        saved.update(model=model, optimizers=optimizers, out=Path(out))
+        return Run(**saved)
+
+
+def reopen(options: Options, given: dict[str, Any]) -> Run:
+    run = load_run(options.out, options.device)
+    if run.step == 0 and not options.resume:
+        fail(f"the run in {run.out} has not trained a generator yet; use --resume")
+    config = agree(run.settings, given, options.resume, run.data.samples)
+    run.steps += count_steps(config, run.data.samples) - count_steps(run.settings, run.data.samples)
+    run.settings = config
+    return run
+
+
+def agree(stored: Config, given: dict[str, Any], resuming: bool, samples: int) -> Config:
+    """A saved run keeps its settings, but --resume may lengthen it, and a draw has its own seed."""
+    free = ["steps", "epochs"] if resuming else ["seed"]
+    for name, value in given.items():
+        if name not in free and value != (kept := getattr(stored, name)):
+            fail(f"{dashed(name)} contradicts the run's {kept}; leave it out, or start a new run")
+    config = override(stored, given) if resuming else stored
+    if count_steps(config, samples) < (steps := count_steps(stored, samples)):
+        fail(f"the run has {steps:,} steps, and can only grow; raise --steps or --epochs")
+    return config
+
+
+def override(config: Config, given: dict[str, Any]) -> Config:
+    if "steps" in given or "epochs" in given:  # either one sets the whole length
+        config = replace(config, steps=None, epochs=None)
+    return replace(config, **given)
+
+
+def open_data(options: Options, stored: Source | None = None) -> Data:
+    """Load --data. A saved run knows where its data was, and insists on the same."""
+    path = options.data or (stored.path if stored else None)
+    if stored is None:
+        unused_folder(options.out)  # before a long wait
     with explained(f"cannot use {path or 'the default'} as --data", f"It takes {DATA_HELP}"):
-        data = load_data(path, flags.device)
-    if run.setdefault("data", data.about)["checksum"] != data.about["checksum"]:
-        fail(f"{path} is not the data of this run; give --data a copy of {run['data']['path']}")
-    run["data"] |= {"path": data.about["path"], "samples": len(data.x)}
-    print(f"Data: {run['data']['name']}; {len(data.x):,} samples on {flags.device}", flush=True)
+        data = load_data(path, options.device)
+    if stored:
+        if data.source.checksum != stored.checksum:
+            fail(f"{path} is not the data of this run; give --data a copy of {stored.path}")
+        stored.path = data.source.path
+    print(f"Data: {data.source.name}; {data.source.samples:,} samples on {options.device}")
     return data
 
 
-def parse_value(allowed: tuple[Any, ...], text: str) -> Any:
-    """`allowed` holds words, or a lowest and a highest number, or both."""
-    words = [value for value in allowed if isinstance(value, str)]
-    if text in words:
-        return text
-    if len(words) < len(allowed):
-        low, high = allowed[:2]
-        with suppress(ValueError):
-            if low <= (value := type(low)(text)) <= high:
-                return value
-        words.insert(0, f"{'an integer' if type(low) is int else 'a number'} from {low} to {high}")
-    raise argparse.ArgumentTypeError(f"got {text!r}; use {' or '.join(words)}")
-
-
-def parse_flags(argv: list[str] | None) -> Args:
-    """Settings appear in the result only if they were given."""
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.error = fail  # type: ignore[method-assign]
-    add, unset = parser.add_argument, argparse.SUPPRESS
-    add("--preset", choices=["fast", "paper"], default=unset, help="(default: fast)")
-    for name, (fast, paper, allowed, meaning) in SETTINGS.items():
-        notes = [f"default: {fast}", f"paper: {paper}"]
-        notes += [f"{' '.join(case)}: {v[name]}" for case, v in ADJUSTED.items() if name in v]
-        text, parse = f"{meaning} ({'; '.join(notes)})", partial(parse_value, allowed)
-        form = "|".join(allowed) if isinstance(allowed[0], str) else "N"
-        add("--" + name.replace("_", "-"), type=parse, default=unset, metavar=form, help=text)
-    count = partial(parse_value, (1, 500_000))
-    add("--device", default=metrics.best_device(), help="(default: %(default)s)")
-    add("--compile", action="store_true", help="torch.compile and TF32; not yet timed on a GPU")
-    add("--data", type=Path, metavar="PATH", help=DATA_HELP)
-    add("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
-    add("--checkpoint-every", type=count, metavar="STEPS", help="(default: about every 30 s)")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--resume", action="store_true", help="go on with the run in --out")
-    add("--evaluate", action="store_true", help="score the run in --out")
-    add("--sample", type=count, metavar="N", help="write samples.npz from the run in --out")
-    flags = parser.parse_args(argv)
-    flags.saved = flags.resume or flags.evaluate or flags.sample
-    if flags.saved and not flags.out:
-        fail("name the saved run's folder with --out")
-    if "steps" in flags and "epochs" in flags:
-        fail("give --steps or --epochs, not both")
-    flags.out = flags.out or Path("runs", f"{NAME}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    with explained(f"--device {flags.device} is not usable here", "Try --device cpu"):
-        torch.zeros(1, device=flags.device).cpu()
-    return flags
-
-
-def report(result: dict[str, Any]) -> None:
-    print(result["method"])
-    if "model" in result:
-        print(f"{'':16}{'model':>12}{'real':>12}")
-        for name, value in result["model"].items():
-            if isinstance(value, int | float):  # lists are left to metrics.json
-                print(f"{name:16}{value:12.4g}{result['real'][name]:12.4g}")
-    for i, row in enumerate(result.get("generators", [])):
-        line = "{share:.1%} of the samples, {inside:.1%} inside its subspace".format(**row)
-        print(f"Generator {i}: {line}{row['fault'] and '. WARNING: it ' + row['fault']}")
-
-
-def execute(flags: Args) -> None:
-    run, model = load_run(flags) if flags.saved else (new_run(flags), None)
-    args = Args(**run["settings"])
-    seed = getattr(flags, "seed", args.seed)
-    torch.manual_seed(seed)
-    if model and flags.sample:
-        samples, owners = sample(model, flags.sample, seed)
-        save_samples(samples.cpu(), owners.cpu(), run, flags.out)
-        print(f"Wrote samples.npz and samples.png in {flags.out}")
-        return
-
-    data, start = open_data(flags, run), time.monotonic()
-    if model is None:
-        model = offline_step(data.x, args, run)
-        run["steps"] = args.steps or math.ceil(args.epochs * len(data.x) / args.batch_size)
-        run["seconds"]["offline"] = time.monotonic() - start
-    if not flags.evaluate:
-        print(f"Training in {flags.out}", flush=True)
-        train(model, data.x, args, run, flags)
-
+def score(run: Run, scorer: Callable[[int], dict[str, Any]], seed: int) -> dict[str, Any]:
+    """Score the run, write metrics.json and losses.png, and print the scores."""
     print("Scoring", flush=True)
     start = time.monotonic()
-    result = evaluate(model, data, args, seed)
-    run["seconds"]["scoring"] = time.monotonic() - start
+    scores: dict[str, Any] = {"seed": seed, **scorer(seed)}
+    run.seconds["scoring"] = time.monotonic() - start
     facts = ("settings", "data", "step", "steps", "seconds", "classifier_accuracy", "silhouettes")
-    summary = {name: run[name] for name in facts if name in run}
-    summary |= {"device": flags.device, "scores": {"seed": seed} | result}
-    write(flags.out / "metrics.json", lambda f: f.write(json.dumps(summary, indent=1).encode()))
-    report(result)
-    plot_history(run, flags.out)
-    plot_results(model, data, result, run, flags.out)
-    print(f"Checkpoint, scores and figures are in {flags.out}")
+    summary = {name: vars(run)[name] for name in facts if vars(run).get(name) is not None}
+    summary |= {"device": next(run.model.parameters()).device.type, "scores": scores}
+    with metrics.whole_file(run.out / "metrics.json") as file:
+        file.write(json.dumps(summary, indent=1, default=asdict).encode())
+    print(scores["method"])
+    if "model" in scores:
+        print(f"{'':16}{'model':>12}{'real':>12}")
+        for name, value in scores["model"].items():
+            if isinstance(value, int | float):  # lists are left to metrics.json
+                print(f"{name:16}{value:12.4g}{scores['real'][name]:12.4g}")
+    steps, *losses = np.array(run.log).reshape(-1, 1 + len(LOGGED)).T
+    with figure(run, "losses.png", (3.2 * len(LOGGED), 3), panels=len(LOGGED)) as axes:
+        for ax, name, values in zip(axes, LOGGED, losses, strict=True):
+            ax.plot(steps, values)
+            ax.set(title=f"{name} loss", xlabel="step")
+    return scores
+
+
+@contextmanager
+def figure(run: Run, name: str, size: tuple[float, float], panels: int = 1) -> Iterator[Any]:
+    """Axes to draw on. The saved picture names its data and its step."""
+    fig = Figure(figsize=size, layout="constrained")
+    yield fig.subplots(1, panels)
+    fig.supxlabel(f"{run.data.name}, step {run.step:,}", size=8, parse_math=False)
+    with metrics.whole_file(run.out / name) as file:
+        fig.savefig(file, format="png")
+
+
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_value(text: str, within: tuple, words: tuple, kind: Any) -> Any:
+    if text in words or not (within or words):
+        return kind(text)
+    wanted = list(words)
+    if within:
+        low, high = within
+        number = type(low)  # int or float
+        with suppress(ValueError):
+            if low <= number(text) <= high:
+                return number(text)
+        wanted.insert(0, f"{'an integer' if number is int else 'a number'} from {low} to {high}")
+    raise argparse.ArgumentTypeError(f"got {text!r}; use {' or '.join(wanted)}")
+
+
+def parse_flags(argv: list[str] | None) -> tuple[Options, dict[str, Any]]:
+    """What to do, and those settings of Config that were given."""
+    parser = argparse.ArgumentParser(description=__doc__, epilog=HELP_NOTES, allow_abbrev=False)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.error = fail  # type: ignore[method-assign]
+    for setting in (*fields(Options), *fields(Config)):
+        name, about = setting.name, dict(setting.metadata)
+        meaning = about.pop("meaning")
+        if setting.default is False:
+            parser.add_argument(dashed(name), action="store_true", help=meaning)
+            continue
+        paper = f"; paper: {getattr(PAPER, name)}" if hasattr(PAPER, name) else ""
+        text = f"{meaning} (default: {setting.default}{paper})"
+        form = "N" if about["within"] else "|".join(about["words"]) or name.upper()
+        parser.add_argument(
+            dashed(name), type=partial(parse_value, **about), metavar=form, help=text
+        )
+    typed = {name: v for name, v in vars(parser.parse_args(argv)).items() if v is not None}
+    given = {name: typed.pop(name) for name in asdict(PAPER) if name in typed}
+
+    commands = [name for name in ("resume", "evaluate", "sample") if typed.get(name)]
+    if len(commands) > 1:
+        fail("give one of --resume, --evaluate and --sample")
+    if commands and "out" not in typed:
+        fail("name the saved run's folder with --out")
+    if "steps" in given and "epochs" in given:
+        fail("give --steps or --epochs, not both")
+    typed.setdefault("out", Path("runs", f"{NAME}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
+    with explained(f"--device {typed.get('device')} is not usable here", "Try --device cpu"):
+        typed["device"] = metrics.open_device(typed.get("device", "auto"))
+    return Options(**typed), given
 
 
 def main(argv: list[str] | None = None) -> None:
-    flags = parse_flags(argv)
+    options = Options()
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        execute(flags)
+        options, given = parse_flags(argv)
+        execute(options, given)
+    except Refusal as refusal:
+        sys.exit(f"error: {refusal}")
     except KeyboardInterrupt:
-        if not (flags.out / "checkpoint.pt").exists():
+        if not (options.out / "checkpoint.pt").exists():
             sys.exit("\nStopped before training began: there is nothing to resume.")
-        sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(flags.out))}")
+        sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(options.out))}")
     except OSError as error:
-        fail(f"cannot write to {flags.out} ({error}); make room or fix --out. Saved work is whole")
+        remedy = "make room or fix --out. Saved work is whole"
+        sys.exit(f"error: cannot write to {options.out} ({error}); {remedy}")
     finally:
         signal.signal(signal.SIGTERM, handler)
 

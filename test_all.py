@@ -1,14 +1,18 @@
 """Every test. None needs a network; those that take `device` also run on CUDA where it exists."""
 
-import ast
+import contextlib
+import copy
+import dataclasses
 import errno
 import functools
 import gzip
+import inspect
 import json
 import math
 import os
 import pickle
 import re
+import runpy
 import shlex
 import shutil
 import signal
@@ -26,6 +30,7 @@ import torchvision
 from PIL import Image
 from pytest import approx
 from torch import nn
+from torchvision.transforms.functional import pil_to_tensor
 
 import dmgan_ms as dmgan
 import kmeans
@@ -34,6 +39,8 @@ import mssgan_celeba as celeba
 import mssgan_gaussians as gaussians
 import mssgan_mnist as mnist
 from benchmarks import plain_dmgan
+from benchmarks.untrained import settings, untrained
+from docs.examples import mssgan_plain
 
 ROOT = Path(__file__).parent
 SCRIPTS = [gaussians, mnist, celeba, dmgan]
@@ -107,8 +114,9 @@ def random_inception(inception_weights, monkeypatch):
 @pytest.fixture
 def unscored(monkeypatch):
     """Runs stop after training, which saves time."""
+    monkeypatch.setattr(dmgan, "finish", lambda *_: None)
+    monkeypatch.setattr(celeba, "finish", lambda *_: None)
     for script in (celeba, dmgan):
-        monkeypatch.setattr(script, "finish", lambda *_: None)
         monkeypatch.setattr(script, "preview", lambda *_: None)
 
 
@@ -293,12 +301,11 @@ def test_kernel_distance_by_hand_and_unbiased(device):
 
 @on_devices
 @pytest.mark.usefixtures("random_inception")
-def test_inception_equals_torchvision_at_any_batch_size(inception_weights, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_inception_equals_torchvision_at_any_batch_size(inception_weights, device):
     plain = torchvision.models.Inception3(aux_logits=False, init_weights=False).eval()
     plain.load_state_dict(inception_weights)
     plain.fc = nn.Identity()
-    images = torch.stack([metrics.pil_to_tensor(picture(seed)) for seed in range(3)])
+    images = torch.stack([pil_to_tensor(picture(seed)) for seed in range(3)])
     expected = plain(nn.functional.interpolate(images / 127.5 - 1, 299, mode="bilinear")).detach()
     net = metrics.Inception(device=device)
     for size in (1, 2):
@@ -312,7 +319,7 @@ def test_the_tensorflow_network_equals_pytorch_fids(inception_weights, monkeypat
     peer = pytest.importorskip("pytorch_fid.inception")
     weights = inception_weights | {"fc.weight": torch.ones(1008, 2048), "fc.bias": torch.ones(1008)}
     monkeypatch.setattr(peer, "load_state_dict_from_url", lambda *_, **__: weights)
-    image = metrics.pil_to_tensor(picture(0))[None]
+    image = pil_to_tensor(picture(0))[None]
     expected = peer.InceptionV3().eval()(image / 255)[0].flatten(1)
     ours = metrics.Inception("tensorflow").features(image)
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-3)
@@ -355,7 +362,7 @@ def test_missing_weights_say_where_to_put_them(tmp_path):
 def test_jsd_losses():
     real, fake = tensor(0.8, 0.5).logit(), tensor(0.1, 0.6).logit()
     expected = -math.log(0.8 * 0.5) / 2 - 0.25 * math.log(0.9) - 0.75 * math.log(0.4)
-    assert mnist.jsd_d_loss(real, fake, tensor(0.25, 0.75)) == approx(expected)
+    assert mnist.jsd_d_loss(real, fake[None], tensor(0.25, 0.75)) == approx(expected)
     assert mnist.jsd_g_loss(fake) == approx(math.log(0.9 * 0.4) / 2)
     assert mnist.jsd_g_loss(tensor(1000)) == -1000
 
@@ -366,7 +373,7 @@ def test_subspace_loss():
 
 
 def test_wasserstein_losses():
-    assert mnist.wasserstein_d_loss(tensor(3, 5), tensor(4, -8), tensor(0.75, 0.25)) == 1 - 4
+    assert mnist.wasserstein_d_loss(tensor(3, 5), tensor(4, -8)[None], tensor(0.75, 0.25)) == 1 - 4
     assert mnist.wasserstein_g_loss(tensor(4, -8)) == 2
 
 
@@ -382,7 +389,7 @@ def test_gradient_penalties():
 
 
 def test_began_losses():
-    real, fake, weights = tensor(-0.3, -0.5), tensor(-0.1, -0.2), tensor(0.5, 0.5)
+    real, fake, weights = tensor(-0.3, -0.5), tensor(-0.1, -0.2)[None], tensor(0.5, 0.5)
     loss, balance = mnist.began_d_loss(real, fake, weights, torch.tensor(0.2), 0.5, 0.001)
     assert loss == approx(0.4 - 0.2 * 0.15) and balance == approx(0.2 + 0.001 * (0.2 - 0.15))
     assert mnist.began_d_loss(real, 9 * fake, weights, torch.tensor(0.0), 0.5, 0.001)[1] == 0
@@ -416,15 +423,13 @@ def test_dmgan_adversarial_and_kl_losses():
         return [tensor(chance).logit() for chance in chances]
 
     assert dmgan.generator_loss(*logits(0.2, 0.5)) == approx(-math.log(0.2 * 0.5))
-    expected = -math.log(0.9 * 0.8) / 2 - math.log(0.9 * 0.7 * 0.4) / 3
-    assert dmgan.discriminator_loss(logits(0.9, 0.8), logits(0.1, 0.3, 0.6)) == approx(expected)
     assert dmgan.kl_loss(tensor(2, 0), tensor(1, 4).log()) == approx((4 + 3 - math.log(4)) / 4)
 
 
 def test_mode_seeking_fines_collapse():
-    z = tensor(0, 1, 4, 3)  # pairs (0, 4) and (1, 3): a mean distance of 3
-    assert dmgan.mode_seeking_loss(tensor(0, 0, 1, -0.5), z) == approx(3 / 0.75, rel=1e-4)
-    assert dmgan.mode_seeking_loss(tensor(0, 1, 0, 1), z) == approx(1e5)
+    z = tensor(0, 1), tensor(4, 3)  # a mean distance of 3
+    assert dmgan.mode_seeking_loss(tensor(0, 0), tensor(1, -0.5), *z) == approx(3 / 0.75, rel=1e-4)
+    assert dmgan.mode_seeking_loss(tensor(0, 1), tensor(0, 1), *z) == approx(1e5)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -459,18 +464,14 @@ def test_shape_scores_notice_wrong_shapes_and_lost_modes():
 # ---- Networks and steps --------------------------------------------------------------------------
 
 
-def build(script, flags="", k=3, features=None):
-    args = script.Args(**script.new_run(script.parse_flags(flags.split()))["settings"])
-    torch.manual_seed(0)
-    if script is dmgan:
-        return dmgan.DMGAN(args, list("abcdefghi")), args
-    return script.MSSGAN(args, k, features or (784 if script is mnist else 2)), args
+def build(script, flags="", k=3):
+    return untrained(script, flags if script is dmgan else f"--generators {k} {flags}")[0].model
 
 
 @pytest.mark.parametrize("paper", [False, True])
 def test_batched_generators_equal_ordinary_networks(paper):
     batched, z = gaussians.Generators(3, 5, 7, paper).double(), normal(11, 3, 5).double()
-    out = batched(z).view(11, 3, 2)
+    out = batched(z)
     out.sin().sum().backward()
     grouped = [layer for layer in batched.layers if isinstance(layer, gaussians.GroupedLinear)]
     for i in range(3):
@@ -493,7 +494,7 @@ def test_digit_generators_share_nothing(paper):
         alone = mnist.Generators(1, 5, 4, 3, paper)
         for own, all_three in zip(alone.parameters(), batched.parameters(), strict=True):
             own.data = all_three.data.chunk(3)[i]
-        torch.testing.assert_close(alone(z[:, i, None]), batched(z)[i::3], atol=1e-4, rtol=0)
+        torch.testing.assert_close(alone(z[:, [i]]), batched(z)[:, [i]], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("paper", [False, True])
@@ -503,7 +504,7 @@ def test_face_generators_share_nothing_until_pooled(paper):
         alone = celeba.Generators(1, 5, 2, paper)
         for own, all_three in zip(alone.parameters(), batched.parameters(), strict=True):
             own.data = all_three.data.chunk(3)[i]
-        torch.testing.assert_close(alone(z[:, i, None]), batched(z)[i::3], atol=1e-4, rtol=0)
+        torch.testing.assert_close(alone(z[:, [i]]), batched(z)[:, [i]], atol=1e-4, rtol=0)
     expected = [sum(weight.chunk(3)) / 3 for weight in batched.body.parameters()]
     celeba.pool_weights(batched.body, 3)
     torch.testing.assert_close([w.chunk(3)[2] for w in batched.body.parameters()], expected)
@@ -521,8 +522,9 @@ def test_the_paper_presets_have_the_papers_sizes():
         return [sum(weight.numel() for weight in net.parameters()) for net in nets]
 
     with torch.device("meta"):
-        faces = build(celeba, "--preset paper --device cpu", k=1)[0]
-        birds, coco = (build(dmgan, f"--preset paper --device cpu --blocks {n}")[0] for n in (2, 3))
+        faces = celeba.MSSGAN(celeba.PAPER, k=1)
+        birds = dmgan.DMGAN(dmgan.PAPER, ["word"])
+        coco = dmgan.DMGAN(dmgan.configure("coco", preset="paper"), ["word"])
         text = dmgan.TextEncoder(5450, 300, 128)
         assert faces.encoder(torch.empty(1, 3, 64, 64)).shape == (1, 4 * 4 * 512)
     assert sizes(faces.generators, faces.discriminator) == [3_576_704, 2_765_696]
@@ -548,7 +550,7 @@ def test_the_text_encoder_is_a_bidirectional_lstm():
 
 
 def test_a_batch_equals_its_captions_run_singly():
-    model, noise = build(dmgan, SMALL_DMGAN)[0].eval(), normal(2, 3, 4)
+    model, noise = build(dmgan, SMALL_DMGAN).eval(), normal(2, 3, 4)
     together = model.generator(model.text_encoder(TOKENS), *noise)
     for i, row in enumerate(TOKENS):
         alone = model.generator(model.text_encoder(row[row > 0][None]), *noise[:, i, None])
@@ -568,42 +570,208 @@ def test_the_generator_equals_its_plain_layers_with_their_gradients():
     torch.testing.assert_close(*results)
 
 
-def captioned_batch(device):
-    parts = normal(3, 3, 32, 32).tanh(), TOKENS, torch.arange(3)
-    return dmgan.Batch(*(part.to(device) for part in parts))
+def gradients(*nets):
+    return [weight.grad for net in nets for weight in net.parameters()]
 
 
-def dmgan_step(flags, device="cpu"):
-    """The model after a step of pre-training and a step of training, and the latter's losses."""
-    model, args = build(dmgan, f"{SMALL_DMGAN} {flags}")
-    optimizers = dmgan.make_optimizers(model.to(device), args)
-    for optimizer in optimizers:
-        optimizer.param_groups[0]["fused"] = device != "meta"
-    batch = captioned_batch(device)
-    dmgan.pretrain_step(model, optimizers[2], batch, 0)
-    return model, dmgan.train_step(model, optimizers, batch, args, 0)
+def sgd(net, rate=0.1):
+    """Its first weight is a parameter group of its own, so a step must move every group."""
+    first, *rest = net.parameters()
+    return torch.optim.SGD([{"params": [first]}, {"params": rest}], rate)
 
 
-@pytest.mark.parametrize("device", ["meta", *DEVICES])
-def test_dmgan_steps_stay_on_the_device(device):
-    losses = dmgan_step("", device)[1]
-    assert losses.shape == (5,) and losses.device.type == device
-    assert device == "meta" or losses.isfinite().all()
+class Joined(nn.ModuleList):
+    """Ordinary generators, behind the K axis."""
+
+    def forward(self, z):
+        return torch.stack([G(z[:, i]) for i, G in enumerate(self)], dim=1)
 
 
-def test_lambda_0_is_plain_dmgan(monkeypatch):
-    zero, one = (dmgan_step(f"--lambda-ms {value}")[0].state_dict() for value in (0, 1))
-    monkeypatch.setattr(dmgan, "mode_seeking_loss", lambda *_: torch.zeros(()))
-    torch.testing.assert_close(dmgan_step("")[0].state_dict(), zero, rtol=0, atol=0)
-    changed = {name.split(".")[0] for name in zero if not torch.equal(zero[name], one[name])}
-    assert changed == {"generator", "average"}
+def ordinary_networks(k, shape, seed):
+    torch.manual_seed(seed)
+    size = math.prod(shape)
+    G = Joined(nn.Sequential(nn.Linear(4, size), nn.Unflatten(1, shape)) for _ in range(k))
+    D, C = (
+        nn.Sequential(nn.Flatten(), nn.Linear(size, 6), nn.Tanh(), nn.Linear(6, n)) for n in (1, k)
+    )
+    return G.double(), D.double(), C.double()
+
+
+@pytest.mark.parametrize(("k", "shape"), [(1, (2,)), (3, (2, 5)), (5, (1, 2, 3, 2))])
+@pytest.mark.parametrize("script", [gaussians, mnist, celeba])
+def test_the_step_equals_algorithm_1_with_its_own_loops(script, k, shape):
+    (G, D, C), (plain_G, plain_D, _) = (ordinary_networks(k, shape, seed=k) for _ in range(2))
+    real, z = normal(7, *shape).double(), normal(5, k, 4, seed=1).double()
+    torch.manual_seed(0)
+    both = torch.stack([z, torch.randn_like(z)]).transpose(1, 2)
+    torch.manual_seed(0)
+    # Ours averages the K generators' losses, so the same move takes K times the rate.
+    script.train_step(G, D, C, sgd(G, 0.1 * k), sgd(D), real, z, z.new_full((k,), 1 / k), beta=0.7)
+    optimizers = [sgd(one) for one in plain_G]
+    mssgan_plain.train_step([*plain_G], plain_D, C, optimizers, sgd(plain_D), real, both, beta=0.7)
+    torch.testing.assert_close(gradients(D), gradients(plain_D))
+    torch.testing.assert_close([k * grad for grad in gradients(G)], gradients(plain_G))
+    torch.testing.assert_close([*G.parameters()], [*plain_G.parameters()])
+
+
+@pytest.mark.parametrize("script", [gaussians, mnist, celeba])
+def test_the_step_refuses_generators_that_are_joined_otherwise(script):
+    (G, D, C), z = ordinary_networks(2, (2,), seed=0), normal(5, 2, 4).double()
+    for join in (torch.cat, torch.stack):
+        wrong = lambda z, join=join: join([one(z[:, i]) for i, one in enumerate(G)])  # noqa: E731
+        with pytest.raises(ValueError, match=r"torch\.stack"):
+            script.train_step(wrong, D, C, sgd(G), sgd(D), z[:, 0, :2], z, z[0, :, 0], 1)
+
+
+def test_batch_norm_sees_reals_and_fakes_apart():
+    D = nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 1))
+    real, fake, _ = mnist.judge(D, tensor(0, 1)[:, None], tensor(100, 101).view(2, 1, 1))
+    torch.testing.assert_close(real, fake.flatten())
+
+
+def literal_mssgan_step(config, model, x):
+    """The first step of a run, from the equations and one generator at a time: D's loss, then the
+    generators' with D unchanged. It draws the same random numbers as the script."""
+    G, D, k = model.generators, model.discriminator, model.k
+    loss, rows = getattr(config, "loss", "jsd"), config.batch_size // k
+    z = torch.randn(rows, k, config.noise)
+    real = x[torch.randint(len(x), (rows * k,))]
+    real = real if real.ndim == 2 else real / 127.5 - 1
+    fake = G(z).detach()
+
+    def mixed(term):
+        return sum(model.mixture[i] * term(D(fake[:, i])).mean() for i in range(k))
+
+    def slopes(samples):
+        points = [sample[None].clone().requires_grad_() for sample in samples]
+        each = [torch.autograd.grad(D(p).sum(), p, create_graph=True)[0].norm() for p in points]
+        return torch.stack(each)
+
+    if loss == "wgan-gp":
+        share = torch.rand(len(real), 1, 1, 1)
+        fine = ((slopes((1 - share) * real + share * fake.flatten(0, 1)) - 1) ** 2).mean()
+        d_loss = mixed(lambda score: score) - D(real).mean()
+    else:
+        fine = (slopes([*real, *fake.flatten(0, 1)]) ** 2).mean()
+        d_loss = -D(real).sigmoid().log().mean() - mixed(lambda t: (1 - t.sigmoid()).log())
+        if loss == "began":
+            d_loss = -D(real).mean() - model.balance * mixed(lambda score: -score)
+    d_loss = d_loss + config.penalty * config.penalty_every * fine
+
+    fake = G(z if getattr(config, "fakes", "fresh") == "reused" else torch.randn_like(z))
+    g_loss = 0
+    for i in range(k):
+        score = D(fake[:, i])
+        fooling = {"jsd": (1 - score.sigmoid()).log(), "logistic": -score.sigmoid().log()}
+        codes = model.guide(fake[:, i]) / getattr(config, "temperature", 1)
+        guide = -codes.softmax(dim=1)[:, i].log().mean()
+        if getattr(config, "guide", "") == "orthogonal":
+            others = [model.guide(fake[:, j]).detach() for j in range(k) if j != i]
+            guide = torch.stack([torch.cosine_similarity(codes, o).abs() for o in others]).mean()
+        g_loss = g_loss + (fooling.get(loss, -score).mean() + config.beta * guide) / k
+    return d_loss, g_loss
 
 
 ROWS = ["", "--loss wgan-gp", "--loss began", "--loss beganv3", "--guide orthogonal"]
 STEPS = [(script, row) for script in (mnist, celeba) for row in ROWS] + [(gaussians, "")]
+TINY = "--generators 3 --width 4 --batch-size 6"
 
-POINTS = {gaussians: normal(100, 2), mnist: torch.from_numpy(IMAGES[:, None])}
-POINTS[celeba] = torch.stack([metrics.pil_to_tensor(picture(i, (64, 64))) for i in range(30)])
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [case for case in STEPS if "v3" not in case[1]]
+    + [(mnist, "--fakes fresh"), (celeba, "--loss jsd --fakes fresh")],
+)
+def test_a_runs_step_has_the_gradients_of_its_equations(script, flags):
+    flags += f" {TINY} --beta 0.7 --lr-d 0" + " --d-steps 1" * (script is not gaussians)
+    run, data = untrained(script, flags)
+    run.model.mixture.copy_(tensor(0.5, 0.3, 0.2))
+    if script is not gaussians:
+        run.model.balance.fill_(0.4)
+    model = copy.deepcopy(run.model)
+    script.stepper(run, data)()
+    untrained(script, flags)  # the same random state as before the step
+    if script is celeba:
+        torch.manual_seed(hash((0, 0, 1)))
+    losses = literal_mssgan_step(run.settings, model, data.x)
+    for name, loss in zip(["discriminator", "generators"], losses, strict=True):
+        expected = torch.autograd.grad(loss, [*getattr(model, name).parameters()])
+        got = torch.cat([grad.flatten() for grad in gradients(getattr(run.model, name))])
+        expected = torch.cat([grad.flatten() for grad in expected])
+        assert (got - expected).norm() < 1e-3 * expected.norm(), name
+
+
+def test_the_dmgan_step_has_the_gradients_of_its_equations():
+    torch.manual_seed(0)
+    model = build(dmgan, SMALL_DMGAN).double().eval()  # so that each sample can be run alone
+    plain, labels = copy.deepcopy(model), torch.arange(3)
+    real, (z_1, z_2) = normal(3, 3, 32, 32).double().tanh(), normal(2, 3, 4, seed=1).double()
+    text = dmgan.Text(*(part.detach() for part in model.text_encoder(TOKENS)))
+    torch.manual_seed(0)
+    epsilon = torch.randn_like(z_1)
+    torch.manual_seed(0)
+    nets = model.generator, model.discriminators, model.image_encoder
+    optimizers = sgd(model.generator), sgd(model.discriminators)
+    logged = dmgan.train_step(*nets, *optimizers, real, text, labels, z_1, z_2, 0.3, 0.05, 0.7)
+
+    first, second = (plain.generator(text, z, epsilon) for z in (z_1, z_2))  # the same c
+    s, d_loss, g_loss = text.sentence, 0, 0
+    for stage, D in enumerate(plain.discriminators):
+        x = nn.functional.interpolate(real, 8 * 2**stage, mode="bilinear", antialias=True)
+        d_loss -= sum(t.sigmoid().log().mean() for t in D(x, s)) / 2
+        d_loss -= (1 - D(x[:-1], s[1:])[1].sigmoid()).log().mean() / 3
+        for drawing in (first, second):
+            logits = D(drawing.images[stage].detach(), s)
+            d_loss -= sum((1 - t.sigmoid()).log().mean() for t in logits) / 3 / 2
+    mssgan_plain.descend(sgd(plain.discriminators), d_loss)
+    damsm = 0
+    for drawing in (first, second):
+        for D, image in zip(plain.discriminators, drawing.images, strict=True):
+            g_loss -= sum(t.sigmoid().log().mean() for t in D(image, s)) / 2
+        damsm += dmgan.damsm_loss(*plain.image_encoder(drawing.images[-1]), text, labels) / 2
+    Normal = torch.distributions.Normal
+    kl = torch.distributions.kl_divergence(
+        Normal(first.mean, (first.log_variance / 2).exp()), Normal(0, 1)
+    ).mean()
+    ratio = (first.images[-1] - second.images[-1]).abs().mean() / (z_1 - z_2).abs().mean()
+    seeking = 1 / (ratio + 1e-5)
+    mssgan_plain.descend(sgd(plain.generator), g_loss + 0.3 * kl + 0.05 * damsm + 0.7 * seeking)
+    torch.testing.assert_close(logged, torch.stack([d_loss, g_loss, kl, damsm, seeking]))
+    torch.testing.assert_close(
+        gradients(*nets[:2]), gradients(plain.generator, plain.discriminators)
+    )
+
+
+def untrained_on(device, script, flags):
+    run, data = untrained(script, flags, device)
+    for optimizer in run.optimizers:
+        optimizer.param_groups[0]["fused"] = device != "meta"
+    if script is gaussians and device == "meta":  # it is read once, before the first step
+        run.model.waves.zoom = torch.ones(())
+    return run, data
+
+
+@pytest.mark.parametrize("device", ["meta", *DEVICES])
+def test_dmgan_steps_stay_on_the_device(device):
+    run, data = untrained_on(device, dmgan, SMALL_DMGAN)
+    for stepper in (dmgan.pretrainer, dmgan.stepper):
+        losses = stepper(run, data)()
+        assert losses.shape == (5,) and losses.device.type == device
+        assert device == "meta" or losses.isfinite().all()
+
+
+def test_each_lambda_weighs_its_own_term(monkeypatch):
+    def weights(flags):
+        run, data = untrained(dmgan, f"{SMALL_DMGAN} {flags}")
+        dmgan.stepper(run, data)()
+        return torch.cat([weight.flatten() for weight in run.model.generator.parameters()])
+
+    for flag, loss in [("ms", "mode_seeking_loss"), ("kl", "kl_loss"), ("damsm", "damsm_loss")]:
+        without = weights(f"--lambda-{flag} 0")
+        assert not torch.equal(weights(""), without)
+        with monkeypatch.context() as patch:
+            patch.setattr(dmgan, loss, lambda *_: torch.zeros(()))
+            torch.testing.assert_close(weights(""), without)
 
 
 @pytest.mark.parametrize("device", ["meta", *DEVICES])
@@ -611,73 +779,74 @@ POINTS[celeba] = torch.stack([metrics.pil_to_tensor(picture(i, (64, 64))) for i 
 @pytest.mark.parametrize(("script", "flags"), STEPS)
 def test_a_step_stays_on_the_device(script, flags, preset, device):
     """On meta tensors, reading a value or a data-dependent shape raises."""
-    model, args = build(script, f"{flags} --preset {preset} --width 4 --batch-size 8 --steps 2")
-    model.to(device).guide.requires_grad_(False)
-    before = {name: weight.clone() for name, weight in model.named_parameters()}
-    optimizers = script.make_optimizers(model, args)
-    for optimizer in optimizers:
-        optimizer.param_groups[0]["fused"] = device != "meta"
-    for step in range(2):
-        losses = script.train_step(model, optimizers, POINTS[script].to(device), args, step)
+    run, data = untrained_on(device, script, f"{flags} --preset {preset} {TINY}")
+    before = {name: weight.clone() for name, weight in run.model.named_parameters()}
+    take_step = script.stepper(run, data)
+    for _ in range(2):
+        losses = take_step()
     assert losses.shape == (3,) and losses.device.type == device
     if device != "meta":
-        after = dict(model.named_parameters())
+        after = dict(run.model.named_parameters())
         moved = {n.split(".")[0] for n in before if not torch.equal(before[n], after[n])}
         assert losses.isfinite().all() and moved - {"average"} == {"generators", "discriminator"}
 
 
-@on_devices
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_compiled_steps_equal_eager_ones_with_their_penalties(script, device, monkeypatch):
-    graphs, real_compile = [], torch.compile
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
-    def backend(graph, inputs):  # as strict as the real one about second derivatives, and quicker
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    if device == "cpu":
-        monkeypatch.setattr(torch, "compile", lambda f, **_: real_compile(f, backend=backend))
-    monkeypatch.setattr(torch, "set_float32_matmul_precision", lambda _: None)
-    losses = []
-    for compiled in (False, True):
-        if script is dmgan:
-            (model, args), x = build(dmgan, SMALL_DMGAN), captioned_batch(device)
-            nets = model.generator, model.discriminators[0]
-        else:
-            model, args = build(script, "--width 4 --batch-size 8 --steps 4 --penalty-every 2")
-            nets, x = (model.generators, model.discriminator), POINTS[script].to(device)
-        optimizers = script.make_optimizers(model.to(device), args)
-        with torch.compiler.set_stance("default"):
-            update = script.sped_up(*nets) if compiled else script.train_step
-            losses.append([update(model, optimizers, x, args, step) for step in range(4)])
-    torch.compiler.reset()
-    assert device != "cpu" or len(graphs) >= 2
-    torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-4)
+def eager_and_replayed(script, flags, stepper):
+    """Sixteen steps each way. A graph holds its rates in float32, in which these are exact."""
+    flags += f" --steps 16 --cooldown 1 --lr {2**-9} --lr-d {2**-10}"
+    results = []
+    for eager in (True, False):
+        run, data = untrained(script, flags, "cuda")
+        take_step = stepper(run, data, eager)
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            results.append([[take_step() for _ in range(16)], run.model.state_dict()])
+    return results
+
+
+@needs_cuda
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+@pytest.mark.parametrize(("script", "flags"), STEPS)
+def test_cuda_graphs_equal_eager_steps(script, flags, preset):
+    flags += f" --preset {preset} {TINY} --penalty-every 2"
+    torch.testing.assert_close(*eager_and_replayed(script, flags, script.stepper), rtol=0, atol=0)
+
+
+@needs_cuda
+def test_cuda_graphs_equal_eager_steps_on_new_batches():
+    results = eager_and_replayed(dmgan, SMALL_DMGAN, dmgan.stepper)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    (eager, _), (replayed, _) = eager_and_replayed(dmgan, SMALL_DMGAN, dmgan.pretrainer)
+    torch.testing.assert_close(eager, replayed, rtol=1e-3, atol=0)  # its rates are not exact
 
 
 def test_the_wasserstein_critic_has_no_batch_norm():
     for loss, expected in [("jsd", True), ("wgan-gp", False)]:
-        critic = build(mnist, f"--preset paper --loss {loss}")[0].discriminator
+        critic = build(mnist, f"--preset paper --loss {loss}").discriminator
         assert any(isinstance(layer, nn.BatchNorm2d) for layer in critic.modules()) == expected
 
 
 def test_samples_follow_the_mixture_and_name_their_generator():
-    model, _ = build(gaussians)
+    model = build(gaussians)
     model.mixture.copy_(tensor(0.7, 0.28, 0.02))
     model.generators.center[:, 0] = tensor(0, 100, 200)
     points, owners = gaussians.sample(model, 20_000, seed=0)
     assert (owners.bincount() / 20_000).tolist() == approx([0.7, 0.28, 0.02], abs=0.01)
     assert torch.equal((points[:, 0] / 100).round().long(), owners)
     assert len(points.unique(dim=0)) > 19_900
+    assert gaussians.sample(model, 9, generator=2)[0][:, 0].tolist() == approx([200] * 9, abs=9)
 
 
 def test_dead_and_stray_generators_are_named(capsys):
-    model, _ = build(gaussians)
+    run, _ = untrained(gaussians, "--generators 3")
+    model = run.model
     model.centers[:, 0] = tensor(0, 100, 200)
     model.generators.center[:, 0] = tensor(0, 100, 100)
     model.generators.radius[:, 0] = tensor(10, 0, 10)
     x = model.centers.repeat(50, 1) + 0.1 * normal(150, 2)
-    gaussians.report({"method": "", "generators": gaussians.check_generators(model, x, True, 0)})
+    gaussians.report_generators(run, gaussians.check_generators(run, x, torch.arange(150), True, 0))
     healthy, dead, stray = capsys.readouterr().out.strip().splitlines()
     assert "WARNING" not in healthy and "has died" in dead and "has left" in stray
 
@@ -797,7 +966,7 @@ def test_the_download_is_used(tmp_path, monkeypatch):
     monkeypatch.setattr("torchvision.datasets.mnist.download_and_extract_archive", fetch)
     monkeypatch.chdir(tmp_path)
     data = mnist.load_data(None, "cpu")
-    assert len(data.x) == 100 and data.about["name"] == "MNIST/raw"
+    assert len(data.x) == 100 and data.source.name == "MNIST/raw"
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e-3, 1e9), ((1e6, 1e-6), 0), (1, 0)])
@@ -870,17 +1039,17 @@ def test_attribute_files(form, tmp_path):
 
 
 @pytest.mark.parametrize(("crop", "brightness"), [(1, 0.25), (0.5, 1)])
-def test_crop_keeps_its_share_of_the_image(crop, brightness, tmp_path, monkeypatch, unscored):
-    image, seen = Image.new("L", (128, 128)), []
+def test_crop_keeps_its_share_of_the_image(crop, brightness, tmp_path):
+    image = Image.new("L", (128, 128))
     image.paste(255, (32, 32, 96, 96))
     for file in save_pictures(tmp_path / "data", 20).glob("*.png"):
         image.save(file)
-    monkeypatch.setattr(
-        dmgan, "train_both", lambda _, data, *__: seen.extend(data.train + data.test)
-    )
-    dmgan.main([f"--data={tmp_path / 'data'}", f"--crop={crop}", f"--out={tmp_path / 'run'}"])
-    means = [float(dmgan.read_square(example, 64).float().mean()) / 255 for example in seen]
-    assert means == approx([brightness] * 20, abs=0.02)
+    run, _ = untrained(dmgan, f"{SMALL_DMGAN} --crop {crop}")
+    data = dmgan.load_data(tmp_path / "data")
+    centred = dmgan.read_square(data.test[0], 64, crop)
+    assert float(centred.float().mean()) / 255 == approx(brightness, abs=0.02)
+    shifted = (dmgan.draw_batch(run, data, 200, 16, 4)[0] + 1) / 2  # on average 3/4 by 3/4 is white
+    assert float(shifted.mean()) == approx(0.25 if crop == 1 else 0.75**2, abs=0.05)
 
 
 def test_cub_is_split_by_class_and_cropped_to_the_bird(tmp_path):
@@ -915,7 +1084,7 @@ def test_coco_pairs_captions_by_id(year, tmp_path):
         }
         file = save(tmp_path / f"annotations/captions_{split}{year}.json", json.dumps(content))
     data = dmgan.load_data(tmp_path, "cpu")
-    assert (data.about["kind"], len(data.train), len(data.test)) == ("coco", 3, 2)
+    assert (data.source.kind, len(data.train), len(data.test)) == ("coco", 3, 2)
     assert all(e.captions == [f"é {e.image.stem}"] * 5 for e in data.train + data.test)
     save(file, "{")
     assert file.name in refusal(dmgan, "--data", tmp_path)
@@ -982,6 +1151,21 @@ def assert_same_run(a, b):
     assert (a / "log.csv").read_bytes() == (b / "log.csv").read_bytes()
 
 
+@contextlib.contextmanager
+def interrupted(script, monkeypatch, when=lambda run: True):
+    """Ctrl-C arrives at the end of the first step after which `when` holds."""
+    record = script.record
+
+    def signalled(run, losses):
+        record(run, losses)
+        if when(run):
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="--resume"):
+        patch.setattr(script, "record", signalled)
+        yield
+
+
 def test_the_run_folder(project):
     out, names = project.finished, {"checkpoint.pt", "metrics.json", "log.csv", "losses.png"}
     figures = {
@@ -998,7 +1182,10 @@ def test_the_run_folder(project):
     assert list(project.data.parent.iterdir()) == [project.data]
     summary = json.loads((out / "metrics.json").read_text())
     scores = summary["scores"]
-    assert scores.get("model", {}).keys() == scores.get("real", {}).keys()
+    if project.script is celeba:  # without Inception it can only check its generators
+        assert len(scores["generators"]) == 3
+    else:
+        assert scores["model"].keys() == scores["real"].keys() != set()
     assert ("FID is missing: no weights" in scores["method"]) == (project.script in (celeba, dmgan))
     assert summary["settings"]["width"] == 4 and summary["device"] == "cpu"
     log = np.loadtxt(out / "log.csv", delimiter=",", skiprows=1, ndmin=2)
@@ -1024,11 +1211,11 @@ def test_a_stopped_run_resumes_bit_for_bit(project, stop, tmp_path):
     every = project.steps // 4 - 1
     cut = 3 * every + 1
     child = (
-        f"import os, {name} as script; step = script.train_step\n"
-        f"def signalled(*args):\n"
-        f"    if args[-1] == {cut}: os.kill(os.getpid(), {int(stop)})\n"
-        f"    return step(*args)\n"
-        f"script.train_step = signalled; script.main()"
+        f"import os, {name} as script; set_rates = script.set_rates\n"
+        f"def signalled(run):\n"
+        f"    if run.step == {cut}: os.kill(os.getpid(), {int(stop)})\n"
+        f"    set_rates(run)\n"
+        f"script.set_rates = signalled; script.main()"
     )
     flags = [
         *project.flags,
@@ -1043,6 +1230,25 @@ def test_a_stopped_run_resumes_bit_for_bit(project, stop, tmp_path):
     assert stop == signal.SIGKILL or f"--resume --out '{out}'" in done.stderr.decode()
     project.script.main(["--resume", "--out", str(out), "--device", "cpu"])
     assert_same_run(out, project.finished)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("devices", ["cuda cpu cuda", "cpu cuda:0 cpu"])
+def test_a_run_moves_between_cuda_and_the_cpu(project, devices, tmp_path, monkeypatch):
+    """It starts on the first device, ends on the second, and is scored and sampled on the third."""
+    first, second, third = devices.split()
+
+    with interrupted(project.script, monkeypatch, lambda run: run.step == 20):
+        project.train(tmp_path, "--steps", 40, "--device", first)
+    run = checkpoint(project.train(tmp_path, "--resume", "--device", second))
+    group = run["optimizers"][0]["param_groups"][0]
+    assert run["step"] == 40 and isinstance(group["lr"], float) and not group["capturable"]
+    project.train(tmp_path, "--evaluate", "--device", third)
+    draws = []
+    for device in (second, third):
+        project.train(tmp_path, "--sample", 9, "--device", device)
+        draws.append(np.load(tmp_path / "samples.npz")["samples"].astype(float))
+    assert draws[0] == approx(draws[1], abs=1e-3 if project.script is gaussians else 2)
 
 
 @pytest.mark.usefixtures("unscored")
@@ -1072,8 +1278,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(project, tmp_path, monkeyp
 
 @pytest.mark.usefixtures("unscored")
 def test_a_loss_that_is_not_finite_ends_the_run(project, tmp_path, monkeypatch):
-    step = project.script.train_step
-    monkeypatch.setattr(project.script, "train_step", lambda *a: step(*a) / (a[-1] < 7))
+    record = project.script.record
+    monkeypatch.setattr(project.script, "record", lambda run, x: record(run, x / (run.step < 7)))
     flags = [*project.flags, "--checkpoint-every", 5, "--out", tmp_path]
     assert "finite by step 10" in refusal(project.script, *flags)
     assert checkpoint(tmp_path)["step"] == 5
@@ -1082,10 +1288,9 @@ def test_a_loss_that_is_not_finite_ends_the_run(project, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("seconds", "pause"), [(0.1, 30), (4, 80)])
 def test_slow_checkpoints_are_spaced_out(project, seconds, pause, tmp_path, monkeypatch):
     script, clock = project.script, iter([100, 100 + seconds])
-    run, model = script.load_run(script.parse_flags(["--resume", "--out", str(project.finished)]))
-    run["totals"] = run["totals"].to(next(model.parameters()).device)
+    run = dataclasses.replace(script.load_run(project.finished), out=tmp_path)
     monkeypatch.setattr(script, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
-    assert script.save_run(model, [], run, tmp_path) == approx(100 + seconds + pause)
+    assert script.save_run(run) == approx(100 + seconds + pause)
 
 
 def test_sampling_needs_no_data_and_follows_the_seed(project, tmp_path):
@@ -1145,11 +1350,42 @@ def test_a_saved_run_is_protected(project, tmp_path):
     project.save_data(other := tmp_path / project.data.name, shift=1)
     assert "--resume" in refusal(script, *project.flags, "--out", out)
     assert "not the data" in refusal(script, "--resume", "--out", out, "--data", other)
-    for flag, value in [("--lr", 0.5), ("--seed", 1), ("--preset", "paper"), ("--epochs", 1)]:
+    for flag, value in [("--lr", 0.5), ("--seed", 1), ("--preset", "paper")]:
         assert f"{flag} contradicts" in refusal(script, "--resume", "--out", out, flag, value)
+    assert "can only grow" in refusal(script, "--resume", "--out", out, "--steps", 2)
+    assert "--steps contradicts" in refusal(script, "--evaluate", "--out", out, "--steps", 999)
     other_script = mnist if script is gaussians else gaussians
     assert script.NAME in refusal(other_script, "--sample", 1, "--out", out)
     assert before == {file: file.read_bytes() for file in out.iterdir()}
+
+
+@pytest.mark.usefixtures("unscored")
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_lengthened_run_equals_a_long_one_at_a_steady_rate(
+    project, finished, tmp_path, monkeypatch
+):
+    flags = ["--cooldown", 0, *["--tied", 0] * (project.script is celeba)]
+    whole, short = project.train(tmp_path / "whole", *flags, "--steps", 8), tmp_path / "short"
+    if finished:
+        project.train(short, *flags, "--steps", 5)
+    else:
+        with interrupted(project.script, monkeypatch, lambda run: run.step == 4):
+            project.train(short, *flags, "--steps", 5)
+    a, b = checkpoint(project.train(short, "--resume", "--steps", 8)), checkpoint(whole)
+    torch.testing.assert_close(a["model"], b["model"], rtol=0, atol=0)
+    assert a["settings"] == b["settings"]
+    log = np.array(a["log"])  # its rows are means over 5 and 3 steps, or over all 8
+    assert np.diff(log[:, 0], prepend=0) @ log[:, 1:] / 8 == approx(b["log"][0][1:], rel=1e-5)
+
+
+@pytest.mark.usefixtures("unscored")
+def test_a_finished_run_goes_on_at_the_longer_runs_rate(project, tmp_path, monkeypatch):
+    shutil.copy(project.finished / "checkpoint.pt", tmp_path)
+    with interrupted(project.script, monkeypatch):
+        project.train(tmp_path, "--resume", "--epochs", 100)
+    run = project.script.load_run(tmp_path)
+    assert run.steps == math.ceil(100 * run.data.samples / 8) and run.step == project.steps + 1
+    assert run.optimizers[0].param_groups[0]["lr"] == run.settings.lr
 
 
 def test_a_checkpoint_cannot_run_code_or_crash(project, tmp_path):
@@ -1169,13 +1405,14 @@ def test_a_checkpoint_cannot_run_code_or_crash(project, tmp_path):
     "flags",
     [
         "--generators 0", "--generators two", "--generators 101", "--steps 1.5", "--beta nan",
-        "--lr -1", "--batch-size 999999", "--steps 1 --epochs 1", "--device abacus", "--resume",
+        "--lr -1", "--batch-size 999999", "--steps 1 --epochs 1", "--device abacus",
         "--device meta", "--sample 0", "--sample 999999999", "--evaluate --resume", "--unknown",
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_bad_flags_are_refused(script, flags):
-    assert "--" in refusal(script, *flags.split())
+def test_bad_flags_are_refused_by_name(script, flags):
+    assert flags.split()[0] in refusal(script, *flags.split())
+    assert "--out" in refusal(script, "--resume")
 
 
 @pytest.mark.parametrize(
@@ -1205,8 +1442,7 @@ def test_table_1_rows_resume_on_colour_without_labels(flags, tmp_path, monkeypat
     flags = [*flags.split(), "--steps", 4, "--preset", "paper"]
     whole = project.train(tmp_path / "whole", *flags)
     assert "are missing: add labels" in capsys.readouterr().out
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="--resume"):
-        patch.setattr(mnist.Progress, "update", lambda _: signal.raise_signal(signal.SIGINT))
+    with interrupted(mnist, monkeypatch):
         project.train(tmp_path / "cut", *flags)
     assert_same_run(project.train(tmp_path / "cut", "--resume"), whole)
 
@@ -1219,22 +1455,17 @@ def test_training_never_sees_the_labels(tmp_path):
 
 
 @pytest.mark.usefixtures("unscored")
-def test_finished_phases_are_not_redone(tmp_path, monkeypatch):
+def test_the_autoencoder_is_not_trained_twice(tmp_path, monkeypatch):
     def stop(*_, **__):
         raise KeyboardInterrupt
 
     project = Project(celeba, tmp_path)
     whole, cut = project.train(tmp_path / "whole", "--steps", 2), tmp_path / "cut"
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="--resume"):
-        patch.setattr(celeba, "find_subspaces", stop)
-        patch.setattr(celeba, "fit_classifier", None)
+        patch.setattr(celeba, "offline_step", stop)
         project.train(cut, "--steps", 2)
     assert "--resume" in refusal(celeba, "--sample", 1, "--out", cut)
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="--resume"):
-        patch.setattr(celeba, "fit", None)
-        patch.setattr(celeba, "fit_classifier", stop)
-        project.train(cut, "--resume")
-    monkeypatch.setattr(celeba, "find_subspaces", None)
+    monkeypatch.setattr(celeba, "train_autoencoder", None)
     assert_same_run(project.train(cut, "--resume"), whole)
 
 
@@ -1242,29 +1473,27 @@ def test_finished_phases_are_not_redone(tmp_path, monkeypatch):
 def test_dmgan_resumes_after_every_step_of_both_phases(tmp_path, monkeypatch):
     project = Project(dmgan, tmp_path)
     whole, cut = project.train(tmp_path / "whole", "--steps", 2), tmp_path / "cut"
-    update = dmgan.Progress.update
-    monkeypatch.setattr(
-        dmgan.Progress, "update", lambda p: update(p) or signal.raise_signal(signal.SIGINT)
-    )
     for i in range(3 + 2):
-        with pytest.raises(SystemExit, match="--resume"):
+        with interrupted(dmgan, monkeypatch):
             project.train(cut, "--steps", 2, *["--resume"][:i])
     assert_same_run(cut, whole)
 
 
 RANK_SCRIPT = """
 import signal, sys, torch, {name} as script
-step, write, seen, written = script.train_step, script.write, [], []
+record, write, seen, written = script.record, script.metrics.whole_file, [], []
 
-def watched(model, *args):
-    seen.append(step(model, *args))
-    torch.save([seen, written, dict(model.named_parameters())], f"rank{{script.RANK}}.pt")
+def watched(run, losses):
+    if getattr(run, "pretraining", False):
+        return record(run, losses)
+    seen.append(record(run, losses))
+    torch.save([seen, written, dict(run.model.named_parameters())], f"rank{{script.RANK}}.pt")
     if script.RANK == 1 and len(seen) == 5:  # the second run's second step
         signal.raise_signal(signal.SIGTERM)
     return seen[-1]
 
-script.train_step, script.finish = watched, lambda *_: None
-script.write = lambda path, save: (written.append(path.name), write(path, save))
+script.record, script.finish = watched, lambda *_: None
+script.metrics.whole_file = lambda path: written.append(path.name) or write(path)
 script.dist.init_process_group("gloo")  # one group serves all three runs
 leave = script.dist.destroy_process_group
 script.dist.init_process_group = script.dist.destroy_process_group = lambda *_: None
@@ -1363,7 +1592,8 @@ def test_published_weights(tmp_path):
 @pytest.mark.usefixtures("unscored")
 def test_training_starts_from_published_encoders(tmp_path):
     project, folder = Project(dmgan, tmp_path), tmp_path / "published"
-    released, words = build(dmgan, SMALL_DMGAN)[0], dict(enumerate(["<end>", "thing", *"12345678"]))
+    words = dict(enumerate(["<end>", "thing", *"12345678"]))
+    released = dmgan.DMGAN(settings(dmgan, SMALL_DMGAN), list("abcdefghi"))
     save(folder / "captions.pickle", pickle.dumps([[], [], words, {}], 0).decode())
     for name in ("text_encoder", "image_encoder"):
         torch.save(getattr(released, name).state_dict(), folder / f"{name}200.pth")
@@ -1376,36 +1606,102 @@ def test_training_starts_from_published_encoders(tmp_path):
 
 
 @pytest.mark.parametrize("script", [gaussians, mnist, celeba])
-def test_every_setting_changes_training(script):
-    x = POINTS[script]
+def test_every_setting_changes_training(script, tmp_path):
+    data = script.load_data(Project(script, tmp_path).data)
 
     @functools.cache
     def weights(flags):
         flags = f"--generators 2 --width 4 --batch-size 8 --guide-steps 2 --steps 3 {flags}"
-        args = build(script, "--autoencoder-steps 1 " * (script is celeba) + flags)[1]
-        torch.manual_seed(args.seed)
-        model = script.offline_step(x, args, {})
-        optimizers = script.make_optimizers(model, args)
-        for step in range(3):
-            script.set_rates(optimizers, args, left=1 - step / 3)
-            script.train_step(model, optimizers, x, args, step)
-        return sum(float(weight.detach().double().sum()) for weight in model.parameters())
+        config = settings(script, "--autoencoder-steps 1 " * (script is celeba) + flags)
+        run = script.new_run(config, data, tmp_path / flags)
+        take_step = script.stepper(run, data)
+        for _ in range(3):
+            take_step()
+        return sum(float(weight.detach().double().sum()) for weight in run.model.parameters())
 
-    for name, (default, _, allowed, _) in script.SETTINGS.items():
+    for setting in dataclasses.fields(script.Config):
+        name, about = setting.name, setting.metadata
         if name not in ("steps", "epochs"):
-            other = {int: 3, float: 0.25}.get(type(allowed[0]), allowed[1])
+            other = {int: 3, float: 0.25}[type(about["within"][0])] if about["within"] else None
+            other = other or about["words"][1]
             base = "--loss began --began-gamma 2" * name.startswith("began")
-            assert other != default
+            assert other != setting.default
             assert weights(f"{base} --{name.replace('_', '-')} {other}") != weights(base), name
 
 
-@pytest.mark.parametrize("script", [gaussians, mnist])
+@pytest.mark.parametrize("script", SCRIPTS)
 def test_a_flag_beats_its_preset_and_help_shows_defaults(script, capsys):
-    args = build(script, "--lr 0.5 --preset paper --steps 7")[1]
-    assert (args.lr, args.steps, args.epochs, args.mixture) == (0.5, 7, None, "uniform")
+    config = settings(script, "--lr 0.5 --preset paper --steps 7")
+    assert (config.lr, config.steps, config.epochs, config.cooldown) == (0.5, 7, None, 0)
     with pytest.raises(SystemExit):
         script.main(["--help"])
-    assert capsys.readouterr().out.count("(default:") == len(script.SETTINGS) + 5
+    text = " ".join(capsys.readouterr().out.split())
+    assert (
+        f"learning rate (default: {script.Config().lr}; paper: {script.PAPER.lr})"
+        in text.replace("*", "")
+    )
+
+
+@pytest.mark.parametrize("script", [mnist, celeba])
+def test_the_order_of_flags_does_not_matter(script):
+    a, b = "--loss began", "--guide orthogonal"
+    first, second = (
+        settings(script, f"--preset paper {flags}") for flags in (f"{a} {b}", f"{b} {a}")
+    )
+    assert first == second and (first.beta, first.lr) == (1, 1e-4)
+
+
+@pytest.mark.parametrize("script", [gaussians, mnist, celeba])
+def test_your_own_clustering_guides_and_judges(script, tmp_path, monkeypatch):
+    """Every other sample is a subspace here, which no nearest centre can tell."""
+    data = script.load_data(Project(script, tmp_path).data)
+    labels, flags = np.arange(len(data.x)) % 2, "--generators 7 --width 4 --guide-steps 5"
+    config = settings(script, flags + " --autoencoder-steps 1" * (script is celeba))
+    script.save_run(script.new_run(config, data, tmp_path / "run", labels))
+    run, rows = script.load_run(tmp_path / "run"), torch.arange(len(data.x))
+    assert run.model.mixture.tolist() == [0.5, 0.5]
+    for shift, inside in [(0, 1), (1, 0)]:  # each generator copies its own samples, or the other's
+        copies = lambda _, owners, __, n=shift: data.x[(torch.arange(len(owners)) + n) % len(rows)]  # noqa: E731
+        monkeypatch.setattr(script, "generate", copies)
+        report = script.check_generators(run, data.x, rows, True, 0)
+        assert [row["inside"] for row in report] == [inside] * 2
+    for bad in (labels[1:], labels * 2, labels / 2):
+        with pytest.raises(ValueError, match="every number"):
+            script.new_run(config, data, tmp_path / "other", bad)
+    with pytest.raises(script.Refusal, match="already holds"):
+        script.new_run(config, data, tmp_path / "run")
+
+
+def test_faces_learn(tmp_path):
+    """Half of the pictures are red above black, and half black above blue."""
+    x = torch.zeros(40, 3, 64, 64, dtype=torch.uint8)
+    x[:20, 0, :32], x[20:, 2, 32:] = 200, 200
+    data = celeba.Data(x, [], celeba.Source("flags", "", 40, 0))
+    flags = "--generators 2 --width 4 --batch-size 8 --autoencoder-steps 5 --guide-steps 50"
+    run = celeba.new_run(settings(celeba, f"{flags} --steps 300"), data, tmp_path)
+    take_step = celeba.stepper(run, data)
+    for _ in range(300):
+        take_step()
+    subspaces = celeba.subspaces_of(run, x, torch.arange(40))
+    for i in range(2):
+        fake, _ = celeba.sample(run.model, 20, generator=i)
+        assert (fake.float() - x[subspaces == i]).abs().mean() < 20  # the other kind is 67 away
+
+
+def test_dmgan_learns_to_follow_its_captions(tmp_path):
+    colors = ["red", "blue"]
+    examples = [dmgan.Example(Image.new("RGB", (8, 8), c), [c], i) for i, c in enumerate(colors)]
+    data = dmgan.Data(examples, examples, dmgan.Source("paints", samples=2))
+    config = dmgan.configure(
+        "shapes", width=4, batch_size=4, damsm_steps=20, steps=100, lambda_ms=0
+    )
+    run = dmgan.new_run(config, data, tmp_path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dmgan, "preview", lambda _: None)
+        dmgan.train(run, data)
+    for example in examples:
+        fake = torch.stack([*dmgan.generate(run.model, example.captions * 8)])
+        assert (fake.float() - dmgan.read_square(example, 32)).abs().mean() < 50  # the other: 170
 
 
 # ---- The repository ------------------------------------------------------------------------------
@@ -1418,46 +1714,113 @@ def test_importing_is_silent_and_writes_nothing(tmp_path):
     assert done.stdout == b"" and not list(tmp_path.iterdir())
 
 
-def definitions(script):
-    source = Path(script.__file__).read_text(encoding="utf-8")
-    nodes = [n for n in ast.parse(source).body if isinstance(n, ast.FunctionDef | ast.ClassDef)]
-    sections = re.findall(r"^# ---- (\w+)", source, re.MULTILINE)
-    return {node.name: ast.get_source_segment(source, node) for node in nodes}, sections
+def parts(script):
+    """A script's imports, then each numbered part."""
+    return re.split(r"^(?=# ---- )", Path(script.__file__).read_text(encoding="utf-8"), flags=re.M)
 
 
-def test_the_scripts_share_sections_and_their_copies_are_identical():
-    """Each name is listed under the first script that has a version of its own."""
-    own = {
-        mnist: "Data load_data Generators MSSGAN train_step offline_step make_optimizers generate "
-        "subspaces_of evaluate preview save_samples plot_results",
-        celeba: "Data load_data Generators Encoder paper_discriminator Autoencoder MSSGAN main "
-        "discriminator_loss train_step offline_step train generate subspaces_of evaluate preview "
-        "plot_results save_run load_run open_data parse_flags execute make_optimizers",
-        dmgan: "Data load_data read_square Up discriminator_loss train_step update_average "
-        "make_optimizers generate inception_scores evaluate show_rows preview plot_results "
-        "plot_history save_samples restore add_own_flags execute",
-    }
-    earlier, sections = definitions(gaussians)
-    for script, names in own.items():
-        found, its_sections = definitions(script)
-        assert its_sections == sections
-        differing = {name for name in found.keys() & earlier.keys() if found[name] != earlier[name]}
-        assert differing == set(names.split())
-        earlier |= found
+def test_the_scripts_copies_are_identical():
+    assert len({parts(script)[-1] for script in SCRIPTS}) == 1  # the plumbing
+    shared = "descend set_rates flag"
+    mssgan = (
+        f"{shared} discriminator_loss jsd_d_loss jsd_g_loss subspace_loss judge squared_slopes "
+    )
+    mssgan += (
+        "fit fit_classifier GroupedLinear sample run_generators check_generators keep_subspaces"
+    )
+    baselines = (
+        "baseline_step critic_loss wasserstein_d_loss wasserstein_g_loss wasserstein_penalty "
+    )
+    baselines += "autoencoder_loss began_d_loss vae_loss orthogonal_loss update_average configure"
+    for a, b, names in [
+        (gaussians, mnist, f"{mssgan} offline_step train"),
+        (mnist, celeba, f"{mssgan} {baselines}"),
+        (celeba, dmgan, f"{shared} take_steps shared_gradients ranks"),
+    ]:
+        for name in names.split():
+            assert inspect.getsource(getattr(a, name)) == inspect.getsource(getattr(b, name)), name
+
+
+PASTED_IMPORTS = """
+import math, torch, torch.nn.functional as F, kmeans
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import spectral_norm
+from torch.optim import Adam, Optimizer
+"""
+PASTED_STEP = """
+offline_step(C, x, {codes} 2, 3)
+losses = train_step(G, D, C, Adam(G.parameters()), Adam(D.parameters()), x, torch.randn(4, 2, 5),
+                    torch.ones(2) / 2, 0.1)
+"""
+PASTED_USE = {
+    gaussians: "m, x = MSSGAN(2, 5, 4), torch.randn(20, 2)\n"
+    "G, D, C = m.generators, m.discriminator, m.guide" + PASTED_STEP.format(codes=""),
+    mnist: "G, D, C = Generators(2, 5, 4, 1), paper_discriminator(4, 1), classifier(2, 1)\n"
+    "x = torch.randn(20, 1, 28, 28)" + PASTED_STEP.format(codes=""),
+    celeba: "G, D, C = Generators(2, 5, 4), Encoder(4, 1), classifier(2)\n"
+    "x = torch.randn(20, 3, 64, 64)" + PASTED_STEP.format(codes="compressor()[0](x),"),
+    dmgan: """
+T, E, G = TextEncoder(9, 4, 3), ImageEncoder(6, 32), Generator(6, 5, 2, 1, 32)
+Ds = nn.ModuleList(Discriminator(6, 2, size) for size in (8, 16, 32))
+x, tokens, labels = torch.randn(3, 3, 32, 32), torch.randint(1, 9, (3, 4)), torch.arange(3)
+pretrain_step(T, E, Adam([*T.parameters(), *E.parameters()]), x, tokens, labels)
+losses = train_step(G, Ds, E, Adam(G.parameters()), Adam(Ds.parameters()), x,
+                    T.requires_grad_(False)(tokens), labels, *torch.randn(2, 3, 5), 1, 1, 1)
+""",
+}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_networks_and_losses_need_only_the_imports(script):
-    source = Path(script.__file__).read_text(encoding="utf-8")
-    head, *sections = re.split(r"^(?=# ---- )", source, flags=re.MULTILINE)
-    for section in (s for s in sections if s.startswith(("# ---- Networks", "# ---- Losses"))):
-        exec(head + section, pasted := {})
-        nodes = list(ast.walk(ast.parse(section)))
-        names = [node for node in nodes if isinstance(node, ast.Name)]
-        bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-        bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-        bound |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-        assert names and {node.id for node in names} <= {*bound, *pasted, *pasted["__builtins__"]}
+def test_the_method_comes_first_and_runs_when_pasted_alone(script):
+    assert inspect.getsourcelines(script.train_step)[1] <= 90
+    _, method, networks, *_ = parts(script)
+    exec(PASTED_IMPORTS + method + networks + PASTED_USE[script], pasted := {})
+    assert pasted["losses"].isfinite().all()
+
+
+def test_the_scores_need_only_torch():
+    code = "import sys, torch; sys.modules.update(numpy=None, PIL=None, torchvision=None)\n"
+    code += (
+        "import kmeans, metrics; print(metrics.frechet_distance(torch.eye(2), torch.eye(2) + 1))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True)
+    assert float(done.stdout) == approx(2)
+
+
+def run_example(name, folder, monkeypatch):
+    path = ROOT / f"docs/examples/{name}.py"
+    assert len(path.read_text().splitlines()) <= 80
+    monkeypatch.chdir(folder)
+    variables = runpy.run_path(path, run_name="__main__")
+    assert (folder / f"{name}.png").exists()
+    return variables
+
+
+def test_the_plain_example_gives_each_generator_a_mode(tmp_path, monkeypatch):
+    example = run_example("mssgan_plain", tmp_path, monkeypatch)
+    distances, nearest = torch.cdist(example["samples"].mean(dim=1), example["modes"]).min(dim=1)
+    assert sorted(nearest.tolist()) == [0, 1, 2, 3] and distances.max() < 0.4
+
+
+def test_the_mode_seeking_example_finds_the_modes(tmp_path, monkeypatch):
+    found = run_example("mode_seeking", tmp_path, monkeypatch)["found"]
+    assert found[0] <= 4 and found[1] >= 7
+
+
+def test_the_python_page_runs_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(mnist, "download_mnist", lambda: Project(mnist, tmp_path).data)
+    monkeypatch.setattr(mnist, "preview", lambda *_: None)
+    Project(mnist, tmp_path).train("runs/digits", "--steps", 2)
+    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), shown := {})
+    assert Image.open("digit_0.png").size == (28, 28) and shown["owners"].tolist() == [1] * 16
+    assert checkpoint(Path("runs/digits"))["step"] == 2 + 10
+    assert checkpoint(Path("runs/by_digit"))["model"]["mixture"].tolist() == approx([0.1] * 10)
 
 
 @pytest.mark.parametrize(
@@ -1471,6 +1834,7 @@ def test_the_docs_name_real_functions_flags_and_files(page):
     for script, flags in re.findall(r"python (mssgan\w+|dmgan_ms)\.py([^`#\n]*)", text):
         modules[script].parse_flags(shlex.split(flags))
     for name, part in re.findall(r"python -m benchmarks\.(\w+) ?(\w*)", text):
-        assert f"[{part}" in (ROOT / f"benchmarks/{name}.py").read_text(encoding="utf-8")
+        source = (ROOT / f"benchmarks/{name}.py").read_text(encoding="utf-8")
+        assert not part or f'"{part}":' in source
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link

@@ -60,7 +60,7 @@ def table2() -> None:
     figure = celeba.Figure((11, 9), layout="constrained")
     for ax, (name, job) in zip(figure.subplots(3, 2).flat, jobs.items(), strict=True):
         print_scores(name, job)
-        model = job.load()[1]
+        model = job.load().model
         owners = torch.arange(model.k).repeat_interleave(50 // model.k)
         images = celeba.generate(model, owners, torch.Generator().manual_seed(0))
         celeba.show_rows(ax, images, model.k, "generator")

@@ -29,7 +29,7 @@ def figure_2(jobs: dict[float, Job], captions: list[str], name: str) -> None:
     """The same captions and noise under each lambda."""
     figure = dmgan.Figure((12, 0.5 + 0.6 * len(captions)), layout="constrained")
     for i, (value, job) in enumerate(jobs.items()):
-        model = job.load()[1]
+        model = job.load().model
         torch.manual_seed(0)
         images = torch.stack([*dmgan.generate(model, [c for c in captions for _ in range(6)], 25)])
         ax = figure.add_subplot(1, len(jobs), i + 1, title=f"λ = {value}")
@@ -90,7 +90,7 @@ def color_reader() -> tuple[nn.Module, float]:
 
 def color_accuracy(job: Job) -> list[float]:
     """For each colour, the share of 300 prompted samples in which the reader sees it."""
-    model, net, shares = job.load()[1], color_reader()[0], []
+    model, net, shares = job.load().model, color_reader()[0], []
     torch.manual_seed(0)
     for i, color in enumerate(COLORS):
         captions = [prompt.replace("{}", color) for prompt in PROMPTS] * 100
@@ -114,9 +114,10 @@ def birds() -> None:
     print("{seconds:.0f} s, {memory:.2f} GB".format(**timed(BIRDS)))
     print_birds({1: BIRDS})
     print({phase: round(seconds) for phase, seconds in BIRDS.summary()["seconds"].items()})
-    run, model = BIRDS.load()
-    run["captions"] = [PROMPTS[1].format(color) for color in [*COLORS, "brown"]]
-    dmgan.preview(model, run, FIGURES, "birds.png")
+    run = BIRDS.load()
+    run.out = FIGURES
+    run.captions = [PROMPTS[1].format(color) for color in [*COLORS, "brown"]]
+    dmgan.preview(run, "birds.png")
     dmgan.main(
         ["--sample", "8", "--prompt", "a yellow bird with black wings", "--out", str(BIRDS.out)]
     )

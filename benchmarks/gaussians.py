@@ -69,8 +69,8 @@ def skewed() -> None:
     for flags, row in rows.items():
         scores = []
         for job in row:
-            run, model = job.load()
-            points = gaussians.to_units(gaussians.sample(model, 50_000, job.seed)[0], run["data"])
+            run = job.load()
+            points = run.data.to_units(gaussians.sample(run.model, 50_000, job.seed)[0])
             scores.append(gaussians.mode_scores(points, modes, shares))
         print_scores(f"`{flags}`" if flags else "default", scores)
 
@@ -80,9 +80,9 @@ def figures() -> None:
     plain, ours = (jobs(f"--generators {k} --penalty 0") for k in (1, 8))
     finish([*plain, *ours, ring := jobs("--generators 4")[0]])
     seed = sorted(plain, key=lambda job: job.summary()["scores"]["model"]["reverse_kl"])[2].seed
-    runs, limits = [row[seed].load()[0] for row in (plain, ours)], ((-1.5, 1.5), (-1.5, 1.5))
+    runs = {"Plain GAN": plain[seed].load(), "MSSGAN": ours[seed].load()}
     FIGURES.mkdir(parents=True, exist_ok=True)
-    gaussians.animate(runs, ["Plain GAN", "MSSGAN"], limits, FIGURES / "collapse.gif")
+    gaussians.animate(runs, (-1.5, 1.5), (-1.5, 1.5), FIGURES / "collapse.gif")
     shutil.copy(ring.out / "figure5_samples.png", FIGURES / "ring.png")
     print(f"The animation shows seed {seed}")
 

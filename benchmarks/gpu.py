@@ -1,4 +1,4 @@
-"""On a GPU if there is one: the CUDA tests, then steps, K-means and FID beside plain versions.
+"""On a CUDA GPU: the tests, then steps, K-means and FID beside plain versions and the CPU.
 
 pip install -e ".[test]" && python -m benchmarks.gpu [tests] [steps] [shared]
 """
@@ -8,12 +8,12 @@ import math
 import subprocess
 import sys
 from collections.abc import Callable
-from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import dmgan_ms as dmgan
 import kmeans
@@ -22,85 +22,78 @@ import mssgan_celeba as celeba
 import mssgan_gaussians as gaussians
 import mssgan_mnist as mnist
 from benchmarks.runner import print_row
-from benchmarks.speed import race, settings
+from benchmarks.speed import race
+from benchmarks.untrained import settings, untrained
+from docs.examples import mssgan_plain
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-STEPS = 16  # a multiple of every --penalty-every
+DEVICE = "cuda"
+STEPS = 32  # a multiple of every --penalty-every, and enough to record both graphs
+PAPER_STEP = {  # flags that leave only Algorithm 1, which is all that the plain version does
+    gaussians: "--penalty 0",
+    mnist: "--penalty 0 --fakes fresh",
+    celeba: "--penalty 0 --fakes fresh --loss jsd --tied 0 --temperature 1",
+}
 
 
-def plain_algorithm_1(script: ModuleType, model: Any, args: Any) -> Callable[..., Tensor]:
-    """The same layers, batch and penalty, with a module and an optimiser for each generator."""
-    one = script.MSSGAN(args, 1, model.centers.shape[1]).generators.to(DEVICE)
-    generators, D, C = (
-        [copy.deepcopy(one) for _ in range(model.k)],
-        model.discriminator,
-        model.guide,
-    )
-    d_optimizer, *g_optimizers = (torch.optim.Adam(net.parameters()) for net in [D, *generators])
-    rows = math.ceil(args.batch_size / model.k)
+def plain_stepper(script: ModuleType, flags: str) -> Callable[[], object]:
+    """docs/examples/mssgan_plain.py, with the same layers and batch as the script."""
+    run, data = untrained(script, flags, DEVICE)
+    config, k, D, C = run.settings, run.model.k, run.model.discriminator, run.model.guide
+    rows = math.ceil(config.batch_size / k)
+    one = untrained(script, f"{flags} --generators 1", DEVICE)[0].model.generators
+    one = nn.Sequential(nn.Unflatten(1, (1, -1)), one, nn.Flatten(0, 1))  # without its K axis
+    generators: list[nn.Module] = [copy.deepcopy(one) for _ in range(k)]
+    d_optimizer = torch.optim.Adam(D.parameters(), config.lr_d)
+    g_optimizers: list[Any] = [torch.optim.Adam(G.parameters(), config.lr) for G in generators]
 
-    def update(_model: Any, _optimizers: Any, x: Tensor, args: Any, step: int) -> Tensor:
-        noise = partial(torch.randn, rows, 1, args.noise, device=DEVICE)
-        real = x[torch.randint(len(x), (rows * model.k,), device=DEVICE)]
+    def take_step() -> None:
+        real = data.x[torch.randint(len(data.x), (rows * k,), device=DEVICE)]
         real = real if script is gaussians else script.pixels(real)
-        with torch.no_grad():
-            both = torch.cat([real, *(G(noise()) for G in generators)])
-        scores = D(both.requires_grad_(step % args.penalty_every == 0)).view(2, -1)
-        loss = script.jsd_d_loss(*scores, torch.ones_like(scores[1]) / len(real))
-        if both.requires_grad:
-            loss = loss + args.penalty * script.squared_slopes(scores, both).mean()
-        script.descend(d_optimizer, loss)
-        for i, (G, optimizer) in enumerate(zip(generators, g_optimizers, strict=True)):
-            fake = G(noise())
-            loss = script.jsd_g_loss(D(fake)) - args.beta * C(fake).log_softmax(dim=1)[:, i].mean()
-            script.descend(optimizer, loss)
-        return loss.detach()
+        z = torch.randn(2, k, rows, config.noise, device=DEVICE)
+        mssgan_plain.train_step(generators, D, C, g_optimizers, d_optimizer, real, z, config.beta)
 
-    return update
+    return take_step
 
 
-def stepper(script: ModuleType, k: int, way: str) -> Callable[[int], float]:
-    """Steps at the default sizes on random data, warmed up. Reading a loss waits for the GPU."""
-    x: Any = torch.randn(1000, 2, device=DEVICE)
-    if script is dmgan:
-        model = script.DMGAN(args := settings(script, ""), list("abc")).to(DEVICE)
-        nets = [model.generator, *model.discriminators, model.image_encoder]
-        parts = torch.rand(8, 3, 64, 64), torch.randint(1, 4, (8, 18)), torch.arange(8)
-        x = dmgan.Batch(*(part.to(DEVICE) for part in parts))
-    else:
-        if script is not gaussians:
-            shape = (1000, 1, 28, 28) if script is mnist else (1000, 3, 64, 64)
-            x = torch.randint(256, shape, dtype=torch.uint8, device=DEVICE)
-        model = script.MSSGAN(args := settings(script, ""), k, x[0].numel()).to(DEVICE)
-        nets = [model.generators, model.discriminator, model.guide.requires_grad_(False)]
-    optimizers, update = script.make_optimizers(model, args), script.train_step
-    if way != "eager":
-        update = plain_algorithm_1(script, model, args) if way == "plain" else script.sped_up(*nets)
+def some_steps(take_step: Callable[[], object]) -> Callable[[int], None]:
+    def run(_: int) -> None:
+        for _ in range(STEPS):
+            take_step()
+        torch.cuda.synchronize()
 
-    def run(_: int) -> float:
-        torch.set_float32_matmul_precision("high" if way == "compiled" else "highest")
-        return float([update(model, optimizers, x, args, step) for step in range(STEPS)][-1].sum())
-
-    run(0)
+    run(0)  # warm up, and record the graphs
     return run
 
 
 def time_steps() -> None:
-    print("| Script | Generators | Plain | Default | `--compile` |")
-    for script, k in [(gaussians, 8), (mnist, 2), (celeba, 5), (dmgan, 1)]:
-        ways = ["plain", "eager", "compiled"][script is dmgan :]  # it has no Algorithm 1
-        torch.compiler.reset()
-        seconds, _ = race([stepper(script, k, way) for way in ways], rounds=3)
-        cells = [f"{1000 * s / STEPS:.1f} ms ({seconds[0] / s:.1f}x)" for s in seconds]
-        print_row(script.NAME, k, *[""] * (script is dmgan), *cells)
-    torch.set_float32_matmul_precision("highest")
+    print("| Script | Flags | Plain | `--eager` | Default | Gain over the first |")
+    cases = [(gaussians, "--generators 8"), (mnist, ""), (celeba, ""), (dmgan, "")]
+    cases += [(script, f"{flags} {PAPER_STEP[script]}") for script, flags in cases[:3]]
+    cases += [(script, "--preset paper") for script in (gaussians, mnist, celeba, dmgan)]
+    for script, flags in cases:
+        ways = {}
+        if script is not dmgan and settings(script, flags).penalty == 0:
+            ways["plain"] = plain_stepper(script, flags)
+        ways["eager"] = script.stepper(*untrained(script, flags, DEVICE), eager=True)
+        ways["default"] = script.stepper(*untrained(script, flags, DEVICE))
+        seconds, _ = race([some_steps(take_step) for take_step in ways.values()], rounds=3)
+        cells = {way: f"{1000 * s / STEPS:.2f} ms" for way, s in zip(ways, seconds, strict=True)}
+        gain = f"{seconds[0] / seconds[-1]:.1f}x"
+        print_row(
+            script.NAME, flags, cells.get("plain", ""), cells["eager"], cells["default"], gain
+        )
 
 
-def plain_kmeans(points: Tensor, k: int) -> float:
+def plain_kmeans(points: Tensor, k: int, seed: int) -> float:
     """Lloyd's algorithm from one random start, until no label changes."""
-    centers, labels = points[torch.randperm(len(points))[:k]], points.new_zeros(len(points))
-    while not torch.equal(labels, labels := torch.cdist(points, centers).argmin(dim=1)):
-        centers = torch.stack([points[labels == i].mean(dim=0) for i in range(k)])
+    rows = torch.randperm(len(points), generator=torch.Generator().manual_seed(seed))[:k]
+    centers, before = points[rows], None
+    for _ in range(kmeans.MAX_ROUNDS):
+        labels = torch.cdist(points, centers).argmin(dim=1)
+        if before is not None and torch.equal(labels, before):
+            break
+        sums = torch.zeros_like(centers).index_add_(0, labels, points)
+        centers, before = sums / labels.bincount(minlength=k).clamp(min=1)[:, None], labels
     return float((points - centers[labels]).square().sum())
 
 
@@ -111,28 +104,54 @@ def plain_fid(a: Tensor, b: Tensor) -> float:
     return float((a.mean(0) - b.mean(0)).square().sum() + s1.trace() + s2.trace() - 2 * overlap)
 
 
+def compare(name: str, ours: Callable[..., float], plain: Callable[..., float], *x: Tensor) -> None:
+    """Both take the tensors and a seed. Ours runs on the GPU and on the CPU, plain on the GPU."""
+    moved = [values.to(DEVICE) for values in x]
+    ours(*moved, 0)
+    contenders: list[Callable[[int], float]] = [
+        lambda seed: ours(*moved, seed),
+        lambda seed: plain(*moved, seed),
+        lambda seed: ours(*x, seed),
+    ]
+    (seconds, *others), (values, *references) = race(contenders, rounds=3)
+    cells = [f"{1000 * s:.0f} ms ({s / seconds:.1f}x)" for s in others]
+    cells += [f"{sum(values) / sum(reference) - 1:+.0e}" for reference in references]
+    print_row(name, f"{1000 * seconds:.0f} ms", *cells)
+
+
 def time_shared() -> None:
+    print("| Work | Ours | Plain | Ours on the CPU | Result vs plain | vs the CPU |")
     torch.manual_seed(0)
-    x = mnist.pixels(mnist.load_data(mnist.BUNDLED, DEVICE).x).flatten(1).repeat(12, 1)
-    x += 0.1 * torch.randn_like(x)
-    a, b = torch.rand(2, 5000, 2048, device=DEVICE)
-    work: dict[str, list[Callable[[int], Any]]] = {
-        "K-means": [lambda _: plain_kmeans(x, 5), lambda seed: kmeans.kmeans(x, 5, seed).inertia],
-        "FID": [lambda _: plain_fid(a, b), lambda _: metrics.frechet_distance(a, b)],
-    }
-    print("| Work | Plain | Ours | Our result over theirs |")
-    for name, contenders in work.items():
-        (plain, ours), (p, q) = race(contenders, rounds=3)
-        print_row(name, f"{plain:.2f} s", f"{ours:.2f} s ({plain / ours:.1f}x)", sum(q) / sum(p))
+    digits = mnist.load_data(None, "cpu")
+    x = mnist.pixels(digits.x).flatten(1)
+    grid = gaussians.load_data(Path("grid"), "cpu").x
+    for name, points, k in [(digits.source.name, x, 5), ("the same", x, 100), ("grid", grid, 25)]:
+        compare(
+            f"K-means, {name}, k = {k}",
+            lambda x, seed, k=k: kmeans.kmeans(x, k, seed).inertia,
+            lambda x, seed, k=k: plain_kmeans(x, k, seed),
+            points,
+        )
+    mixing = torch.randn(2048, 2048) / 45  # correlated and not negative, like a network's features
+    a, b = ((torch.randn(10_000, 2048) @ mixing + shift).relu() for shift in (0, 0.1))
+    compare(
+        "FID, 10,000 x 2048 a side",
+        lambda a, b, _: metrics.frechet_distance(a, b),
+        lambda a, b, _: plain_fid(a, b),
+        a,
+        b,
+    )
 
 
 def tests() -> None:
-    if DEVICE == "cuda":  # a failure is printed, and the timings still run
-        subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", "cuda"], check=False)
+    """A failure is printed, and the timings still run."""
+    subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", "cuda"], check=False)
 
 
 if __name__ == "__main__":
-    print(torch.cuda.get_device_name() if DEVICE == "cuda" else "No GPU: timing the CPU")
+    if not torch.cuda.is_available():
+        sys.exit("error: this needs a CUDA GPU; benchmarks.speed times the CPU")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     parts = {"tests": tests, "steps": time_steps, "shared": time_shared}
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -5,7 +5,6 @@ python -m benchmarks.harder_mnist [stacked] [rare]
 
 import sys
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -33,12 +32,12 @@ def digits_in(images: Tensor) -> Tensor:
 
 
 def samples_of(job: Job) -> Tensor:
-    return mnist.sample(job.load()[1], SAMPLES, job.seed)[0]
+    return mnist.sample(job.load().model, SAMPLES, job.seed)[0]
 
 
 def save(name: str, images: Tensor) -> Tensor:
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    mnist.write(Path(FOLDER, name), lambda file: np.savez(file, images=images.numpy()))
+    with metrics.whole_file(FOLDER / name) as file:
+        np.savez(file, images=images.numpy())
     return images
 
 

@@ -70,7 +70,7 @@ def default() -> None:
     training = mnist.load_data(None, "cpu").x
     for job, cost in zip(runs, costs, strict=True):
         scores = job.summary()["scores"]
-        distance = nearest_distance(mnist.sample(job.load()[1], 2000, job.seed)[0], training)
+        distance = nearest_distance(mnist.sample(job.load().model, 2000, job.seed)[0], training)
         cells = [f"{value:.2f}" for value in (*scores["model"].values(), distance)]
         cells += [f"{least_inside(scores):.1%}", "{seconds:.0f} s, {memory:.2f} GB".format(**cost)]
         print_row(f"seed {job.seed}", *cells)
@@ -107,7 +107,7 @@ def draw_rows(rows: dict[str, Job], folder: Path) -> None:
     """The paper's Figures 3 and 4, for every row."""
     samples, classes = (mnist.Figure(size, layout="constrained") for size in [(12, 6.2), (12, 4.5)])
     for i, (name, job) in enumerate(rows.items(), start=1):
-        model = job.load()[1]
+        model = job.load().model
         owners = torch.arange(model.k).repeat_interleave(100 // model.k)
         images = mnist.generate(model, owners, torch.Generator().manual_seed(0))
         mnist.show_rows(

@@ -1,5 +1,5 @@
 """Run a script many times. Finished runs are kept and cut ones go on, so any benchmark can be
-interrupted and started again. Delete runs/benchmarks after changing the code.
+interrupted and started again. Each version of the code has a folder of its own.
 """
 
 import importlib
@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
+import zlib
 from collections.abc import Iterable
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -18,9 +19,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+import kmeans
+import metrics
 import mssgan_mnist
 
-FOLDER = Path("runs/benchmarks")
+SOURCES = sorted(Path(mssgan_mnist.__file__).parent.glob("*gan_*.py"))
+SOURCES += [Path(kmeans.__file__), Path(metrics.__file__)]
+VERSION = zlib.crc32(b"".join(file.read_bytes() for file in SOURCES))
+FOLDER = Path("runs/benchmarks", f"{VERSION:08x}")
 FIGURES = Path("docs/figures")
 
 
@@ -41,9 +47,7 @@ class Job(NamedTuple):
         return json.loads((self.out / "metrics.json").read_text())
 
     def load(self) -> Any:
-        """The saved run and its model."""
-        script = importlib.import_module(self.script)
-        return script.load_run(script.parse_flags([*self.argv(), "--device", "cpu"]))
+        return importlib.import_module(self.script).load_run(self.out)
 
 
 def timed(job: Job) -> dict[str, float]:
@@ -70,9 +74,9 @@ def start_worker() -> None:
     train_scorer, scorers = mssgan_mnist.train_scorer, {}
 
     def cached(data: mssgan_mnist.Data) -> Any:
-        if data.about["path"] not in scorers:
-            scorers[data.about["path"]] = train_scorer(data)
-        return scorers[data.about["path"]]
+        if data.source.path not in scorers:
+            scorers[data.source.path] = train_scorer(data)
+        return scorers[data.source.path]
 
     mssgan_mnist.train_scorer = cached
 

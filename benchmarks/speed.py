@@ -23,6 +23,7 @@ import metrics
 import mssgan_celeba
 import mssgan_gaussians
 import mssgan_mnist
+from benchmarks.untrained import untrained
 
 
 def race(contenders: list[Callable[[int], Any]], rounds: int) -> tuple[list[float], list[Any]]:
@@ -90,22 +91,9 @@ def time_frechet() -> None:
         print(f"| {count:,} x 2048 a side | {cells} |", flush=True)
 
 
-def settings(script: ModuleType, flags: str) -> Any:
-    return script.Args(**script.new_run(script.parse_flags(flags.split()))["settings"])
-
-
-def some_steps(script: ModuleType, flags: str, steps: int = 40) -> Callable[[int], None]:
-    args = settings(script, flags)
-    x = script.load_data(getattr(script, "BUNDLED", None), "cpu").x[:2000]
-    model = script.offline_step(x, args, {})
-    optimizers = script.make_optimizers(model, args)
-    script.set_rates(optimizers, args, left=1)
-
-    def run(_: int) -> None:
-        for step in range(steps):
-            script.train_step(model, optimizers, x, args, step)
-
-    return run
+def some_steps(script: ModuleType, flags: str, steps: int = 40) -> Callable[[int], object]:
+    take_step = script.stepper(*untrained(script, flags))
+    return lambda _: [take_step() for _ in range(steps)]
 
 
 def time_steps() -> None:

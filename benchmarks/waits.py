@@ -13,6 +13,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -35,11 +36,11 @@ FLAGS = {  # Inception has a fixed cost for each image: see image_speed.py
 }
 PHASES = {  # row: the functions that make it up
     "Loading": ["load_data"],
-    "Offline phases": ["offline_step", "new_model"],
+    "Offline phases": ["new_run"],
     "A step": ["train_step"],
     "A checkpoint": ["save_run"],
     "Evaluation": ["evaluate"],
-    "Plots": ["plot_history", "plot_results"],
+    "Plots": ["plot_results", "plot_stages"],
 }
 
 
@@ -81,9 +82,9 @@ def measure(name: str, times: int) -> dict[str, float]:
     script, calls = importlib.import_module(name), defaultdict(list)
 
     def timed(function: Callable[..., Any], row: str) -> Callable[..., Any]:
-        def wrapper(*arguments: Any) -> Any:
+        def wrapper(*arguments: Any, **options: Any) -> Any:
             start = time.perf_counter()
-            result = function(*arguments)
+            result = function(*arguments, **options)
             calls[row].append(time.perf_counter() - start)
             return result
 
@@ -106,9 +107,10 @@ def measure(name: str, times: int) -> dict[str, float]:
 def time_losses(name: str) -> None:
     """A step under each loss, at the usual batch and at ten times it."""
     script = importlib.import_module(name)
-    batch = script.SETTINGS["batch_size"][0]
-    for loss in script.SETTINGS["loss"][2]:
-        flags = [f"--loss {loss} --guide-steps 1 --batch-size {n * batch}" for n in (1, 10)]
+    batch = script.Config().batch_size
+    (setting,) = (setting for setting in fields(script.Config) if setting.name == "loss")
+    for loss in setting.metadata["words"]:
+        flags = [f"--loss {loss} --batch-size {n * batch}" for n in (1, 10)]
         with redirect_stdout(io.StringIO()):
             seconds, _ = race([some_steps(script, line, steps=16) for line in flags], rounds=1)
         print_row(name, f"A step, `--loss {loss}`", *(f"{s / 16:.2g} s" for s in seconds))
