@@ -677,8 +677,7 @@ class Run:
     labels: Tensor | None = None  # (N,) your own clustering, if it replaces K-means
 
 
-def train_autoencoder(config: Config, data: Data, out: Path) -> nn.Sequential:
-    """Train the compressor, and save it: it may take minutes, and the rest of new_run seconds."""
+def train_autoencoder(config: Config, data: Data) -> nn.Sequential:
     x = data.x[metrics.shuffled(len(data.x))[:CLUSTERED]]
     torch.manual_seed(config.seed)
     net, steps = compressor().to(x.device), config.autoencoder_steps
@@ -691,10 +690,6 @@ def train_autoencoder(config: Config, data: Data, out: Path) -> nn.Sequential:
         return F.mse_loss(net(images), images)
 
     fit(net, error, len(x), steps)
-    if RANK == 0:
-        saved = {"script": NAME, "format": FORMAT, "autoencoder": net.state_dict()}
-        with metrics.whole_file(out / "checkpoint.pt") as file:
-            torch.save(saved | {"settings": asdict(config), "data": asdict(data.source)}, file)
     return net
 
 
@@ -702,14 +697,24 @@ def new_run(
     config: Config, data: Data, out: Path | str, labels: Tensor | None = None,
     autoencoder: nn.Sequential | None = None,
 ) -> Run:  # fmt: skip
-    """Build the model and do the offline step. `labels`, (N,), may give your own subspaces."""
+    """Build the model and do the offline step. `labels`, (N,), may give your own subspaces.
+
+    The autoencoder may take minutes, so it is saved at once, and --resume hands it back.
+    """
     if (12 if config.generators == "auto" else int(config.generators)) * config.width**2 > 2**17:
         fail("the networks would need too much memory; keep --generators x --width^2 under 2^17")
     start, rows = time.monotonic(), metrics.shuffled(len(data.x))[:CLUSTERED]
     own_labels = None if labels is None else kmeans.check_labels(labels, data.x)
     labels = None if own_labels is None else own_labels[rows]
+    if labels is not None and config.guide == "orthogonal":
+        fail("MGO-GAN has no subspaces; leave out your labels, or use the classifier")
     if autoencoder is None:
-        autoencoder = train_autoencoder(config, data, unused_folder(out))
+        autoencoder = train_autoencoder(config, data)
+        saved = {"script": NAME, "format": FORMAT, "autoencoder": autoencoder.state_dict()}
+        saved |= {"settings": asdict(config), "data": asdict(data.source), "labels": own_labels}
+        if RANK == 0:
+            with metrics.whole_file(unused_folder(out) / "checkpoint.pt") as file:
+                torch.save(saved, file)
     encoder = autoencoder[0].requires_grad_(False)
     codes = encode(encoder, data.x[rows])
     k, silhouettes = count_generators(config, codes, labels, most=12)
@@ -724,8 +729,6 @@ def new_run(
     run = Run(config, data.source, model, optimizers, Path(out), steps)
     run.silhouettes, run.labels = silhouettes, own_labels
     if config.guide == "orthogonal":
-        if labels is not None:
-            fail("MGO-GAN has no subspaces; leave out your labels, or use the classifier")
         centers, labels, _ = kmeans.kmeans(codes, k, config.seed)  # for the report
     else:
         pool, C = model.guide[0], model.guide[1:]  # pooling has no weights, so it is done once
@@ -1145,7 +1148,7 @@ def open_run(options: Options, given: dict[str, Any]) -> tuple[Run, Data]:
         config = agree(saved["settings"], given, True, saved["data"].samples)
         data, autoencoder = open_faces(options, saved["data"]), compressor().to(options.device)
         autoencoder.load_state_dict(saved["autoencoder"])
-        return new_run(config, data, options.out, autoencoder=autoencoder), data
+        return new_run(config, data, options.out, saved.get("labels"), autoencoder), data
     if options.resume or options.evaluate:
         run = reopen(options, given)
         return run, open_faces(options, run.data)

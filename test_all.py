@@ -114,9 +114,11 @@ def random_inception(inception_weights, monkeypatch):
 @pytest.fixture
 def unscored(monkeypatch):
     """Runs stop after training, which saves time."""
-    monkeypatch.setattr(dmgan, "finish", lambda *_: None)
-    monkeypatch.setattr(celeba, "finish", lambda *_: None)
-    for script in (celeba, dmgan):
+    for script in SCRIPTS:
+        monkeypatch.setattr(script, "score", lambda *_: {"generators": []})
+        monkeypatch.setattr(
+            script, "plot_stages" if script is dmgan else "plot_results", lambda *_: None
+        )
         monkeypatch.setattr(script, "preview", lambda *_: None)
 
 
@@ -949,6 +951,7 @@ def test_without_a_network_the_bundled_digits_are_used_and_named(tmp_path, monke
         raise RuntimeError("Error downloading")
 
     monkeypatch.setattr(mnist, "MNIST", offline)
+    monkeypatch.setattr(mnist, "preview", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     assert "missing as --data" in refusal(mnist, "--data", "missing")
     mnist.main(["--steps", "500", "--device", "cpu"])
@@ -1232,7 +1235,7 @@ def test_a_stopped_run_resumes_bit_for_bit(project, stop, tmp_path):
     assert_same_run(out, project.finished)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@needs_cuda
 @pytest.mark.parametrize("devices", ["cuda cpu cuda", "cpu cuda:0 cpu"])
 def test_a_run_moves_between_cuda_and_the_cpu(project, devices, tmp_path, monkeypatch):
     """It starts on the first device, ends on the second, and is scored and sampled on the third."""
@@ -1364,7 +1367,7 @@ def test_a_saved_run_is_protected(project, tmp_path):
 def test_a_lengthened_run_equals_a_long_one_at_a_steady_rate(
     project, finished, tmp_path, monkeypatch
 ):
-    flags = ["--cooldown", 0, *["--tied", 0] * (project.script is celeba)]
+    flags = ["--cooldown", 0, "--tied", 0] if project.script is celeba else ["--cooldown", 0]
     whole, short = project.train(tmp_path / "whole", *flags, "--steps", 8), tmp_path / "short"
     if finished:
         project.train(short, *flags, "--steps", 5)
@@ -1436,17 +1439,21 @@ def test_odd_sizes_work(script, flags, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("flags", ROWS[1:])
-def test_table_1_rows_resume_on_colour_without_labels(flags, tmp_path, monkeypatch, capsys):
+def test_table_1_rows_resume_on_colour_without_labels(
+    flags, tmp_path, monkeypatch, capsys, request
+):
     project = Project(mnist, tmp_path)
     np.savez(project.data, images=np.stack([IMAGES, IMAGES[::-1], IMAGES], axis=1))
     flags = [*flags.split(), "--steps", 4, "--preset", "paper"]
     whole = project.train(tmp_path / "whole", *flags)
     assert "are missing: add labels" in capsys.readouterr().out
+    request.getfixturevalue("unscored")
     with interrupted(mnist, monkeypatch):
         project.train(tmp_path / "cut", *flags)
     assert_same_run(project.train(tmp_path / "cut", "--resume"), whole)
 
 
+@pytest.mark.usefixtures("unscored")
 def test_training_never_sees_the_labels(tmp_path):
     project = Project(mnist, tmp_path)
     labelled = project.train(tmp_path / "labelled", "--steps", 3)
@@ -1532,6 +1539,7 @@ def test_scores_name_their_network(project, tmp_path, monkeypatch):
         return torch.stack([image.float().mean(dim=(1, 2)) for image in images])
 
     monkeypatch.setattr(metrics.Inception, "features", features)
+    monkeypatch.setattr(celeba, "check_generators", lambda *_: [])
     shutil.copy(project.finished / "checkpoint.pt", tmp_path)
     project.train(tmp_path, "--evaluate", "--network", "tensorflow")
     scores = json.loads((tmp_path / "metrics.json").read_text())["scores"]
@@ -1541,6 +1549,7 @@ def test_scores_name_their_network(project, tmp_path, monkeypatch):
 @pytest.mark.parametrize("project", [celeba], indirect=True, ids=[celeba.NAME])
 def test_the_attribute_study(project, tmp_path, monkeypatch):
     monkeypatch.setattr(metrics, "download", lambda _: {})
+    monkeypatch.setattr(celeba, "check_generators", lambda *_: [])
     monkeypatch.setattr(celeba.models, "resnet50", lambda: nn.Sequential(
         nn.Flatten(), nn.AdaptiveAvgPool1d(2048)
     ))  # fmt: skip
@@ -1688,6 +1697,7 @@ def test_faces_learn(tmp_path):
         assert (fake.float() - x[subspaces == i]).abs().mean() < 20  # the other kind is 67 away
 
 
+@pytest.mark.usefixtures("unscored")
 def test_dmgan_learns_to_follow_its_captions(tmp_path):
     colors = ["red", "blue"]
     examples = [dmgan.Example(Image.new("RGB", (8, 8), c), [c], i) for i, c in enumerate(colors)]
@@ -1696,9 +1706,7 @@ def test_dmgan_learns_to_follow_its_captions(tmp_path):
         "shapes", width=4, batch_size=4, damsm_steps=20, steps=100, lambda_ms=0
     )
     run = dmgan.new_run(config, data, tmp_path)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dmgan, "preview", lambda _: None)
-        dmgan.train(run, data)
+    dmgan.train(run, data)
     for example in examples:
         fake = torch.stack([*dmgan.generate(run.model, example.captions * 8)])
         assert (fake.float() - dmgan.read_square(example, 32)).abs().mean() < 50  # the other: 170
