@@ -17,6 +17,9 @@ Shapes: B captions, T words, Z noise, E text features, N image features, P pixel
 
 import argparse
 import copy
+import csv
+import filecmp
+import hashlib
 import io
 import json
 import math
@@ -27,6 +30,7 @@ import shlex
 import signal
 import sys
 import textwrap
+import threading
 import time
 import unicodedata
 import zlib
@@ -34,7 +38,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -505,7 +509,7 @@ HELP_NOTES = "A * marks a value from DM-GAN's released code. The data changes th
 HELP_NOTES += "".join(f"\n  {', '.join(case)}: {values}" for case, values in ADJUSTED.items())
 DATA_HELP = (
     "a folder that holds CUB with its captions, or COCO with its caption files, or images with "
-    "a .txt of captions beside each; without it, coloured shapes"
+    "a .txt of captions beside each or a metadata.jsonl or .csv; without it, coloured shapes"
 )
 
 
@@ -544,6 +548,7 @@ CUB_TEST_CLASSES = {  # the split of the text-to-image papers, which is not CUB'
     183, 185, 186, 187, 197,
 }  # fmt: skip
 PAINTS = {"red": "#d33", "green": "#3b4", "blue": "#36d", "yellow": "#dd3", "white": "#ddd"}
+METADATA = ("metadata.jsonl", "metadata.csv")
 SHAPES = ["circle", "square", "triangle", "cross"]
 MODES = list(product([42, 86], [42, 86], [26, 38]))  # x, y and radius, of 128 pixels
 
@@ -564,12 +569,15 @@ class Source:
     kind: str = ""  # shapes, cub, coco or folder
     samples: int = 0
     checksum: int = 0
+    # A run keeps its way of reading. Version 1 goes by names alone, and cuts words at their marks.
+    version: int = 1
 
 
 class Data(NamedTuple):
     train: list[Example]
     test: list[Example]
     source: Source
+    content: str = ""  # a digest of every image and caption
 
 
 def pixels(images: Tensor) -> Tensor:
@@ -603,107 +611,227 @@ def make_shapes(places: list[Any] = MODES) -> Iterator[Example]:
         yield from (Example(draw_shape(color, shape, *place), captions, label) for place in places)
 
 
-def split_words(caption: str) -> list[str]:
-    return re.findall(r"\w+", unicodedata.normalize("NFKC", caption).lower())
+def split_words(caption: str, version: int = 2) -> list[str]:
+    text = unicodedata.normalize("NFKC", caption).lower()
+    return re.findall(r"\w+", text) if version == 1 else "".join(map(spaced, text)).split()
+
+
+@cache
+def spaced(character: str) -> str:
+    """Letters, their marks and digits stay in words. Chinese and Japanese go one sign to a word."""
+    if unicodedata.category(character)[0] not in "LMN" and character != "_":
+        return " "
+    unspaced = unicodedata.name(character, "").startswith(("CJK", "HIRAGANA", "KATAKANA"))
+    return f" {character} " if unspaced else character
+
+
+def read_text(file: Path) -> str:
+    with suppress(UnicodeError):
+        text = file.read_text(encoding="utf-8-sig")
+        if not re.search("[\0-\x08]", text):  # as in UTF-16
+            return text
+    raise ValueError(f"{file} is not UTF-8 text; save it as that")
 
 
 def read_lines(file: Path) -> list[str]:
     """The lines that hold a word."""
-    try:
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeError:
-        raise ValueError(f"{file} is not UTF-8 text; save it as that") from None
-    return [line.strip() for line in lines if re.search(r"\w", line)]
+    return [line.strip() for line in read_text(file).splitlines() if re.search(r"\w", line)]
 
 
-def need(files: dict[Any, Path], key: Any, what: str) -> Path:
-    if key not in files:
-        raise ValueError(f"{what} is missing")
-    return files[key]
+class Listing(NamedTuple):
+    """The files under --data."""
+
+    root: Path
+    files: list[Path]
+    version: int  # of the Source
+
+    def locate(self, names: list[str], homes: list[str]) -> dict[str, Path]:
+        """The file whose path ends in each name, from the first folder of `homes` that exists."""
+        files, strict, skip = self.files, self.version > 1, len(self.root.parts)
+        for home in homes if strict else []:
+            if at_home := [file for file in files if home in map(str.lower, file.parts[skip:-1])]:
+                files = at_home
+                break
+        found: dict[str, Path] = {}
+        wanted, depths = set(names), {name.count("/") + 1 for name in names}
+        for file, depth in product(files, depths):
+            if (name := "/".join(file.parts[-depth:]).lower()) in wanted:
+                if strict and name in found and not filecmp.cmp(found[name], file, shallow=False):
+                    raise ValueError(f"{name} may be {found[name]} or {file}; move one away")
+                found[name] = file
+        if missing := [name for name in names if name not in found]:
+            print(f"Left out: {len(missing):,} listed files that are missing, such as {missing[0]}")
+        return found
 
 
-def read_cub(files: list[Path], boxes_file: Path) -> tuple[list[Example], list[Example]]:
+def read_cub(folder: Listing, boxes_file: Path) -> tuple[list[Example], list[Example]]:
     """images.txt lists `id class/name.jpg`, and the captions are in some `class/name.txt`."""
-    named = {f"{file.parent.name}/{file.name}".lower(): file for file in files}
     boxes = {line.split()[0]: line.split()[1:] for line in read_lines(boxes_file)}
-    listing = need(named, f"{boxes_file.parent.name}/images.txt".lower(), "images.txt")
-    examples = []
-    for line in read_lines(listing):
+    beside = (file for file in folder.files if file.parent == boxes_file.parent)
+    listings = [file for file in beside if file.name.lower() == "images.txt"]
+    if not listings:
+        raise ValueError(f"images.txt is missing beside {boxes_file}")
+    listed = {}
+    for line in read_lines(listings[0]):
         try:
             number, name = line.lower().replace("\\", "/").split(maxsplit=1)
-            text, label = name.rsplit(".", 1)[0] + ".txt", int(name.split(".")[0])
             x, y, w, h = (int(float(value)) for value in boxes[number])
+            listed[name] = (name.rsplit(".", 1)[0] + ".txt", int(name.split(".")[0]), (x, y, w, h))
         except (ValueError, KeyError, OverflowError):
             wanted = f"`id 001.class/name.jpg`, with `id x y width height` in {boxes_file.name}"
             raise ValueError(f"images.txt has {line[:80]!r}; each line must be {wanted}") from None
-        captions = read_lines(need(named, text, f"the caption file {text}"))[:10]
-        examples.append(Example(need(named, name, name), captions, label, (x, y, w, h)))
+    images = folder.locate(list(listed), ["images"])
+    texts = folder.locate([text for text, _, _ in listed.values()], ["text_c10", "text"])
+    examples = [
+        Example(images[name], read_lines(texts[text])[:10], label, box)
+        for name, (text, label, box) in listed.items()
+        if name in images and text in texts
+    ]
     train = [example for example in examples if example.label not in CUB_TEST_CLASSES]
     return train, [example for example in examples if example.label in CUB_TEST_CLASSES]
 
 
-def read_coco(files: list[Path], name: str) -> list[Example]:
-    """The examples of one of COCO's caption files."""
-    named = {file.name.lower(): file for file in files}
+def read_coco(folder: Listing, split: str, year: str) -> list[Example]:
+    """The captioned images of one split."""
+    name = f"captions_{split}{year}.json"
     try:
-        content = json.loads(need(named, name, "it").read_bytes())
-        captions: dict[int, list[str]] = defaultdict(list)
+        content = json.loads(folder.locate([name], [])[name].read_bytes())
+        captions: dict[str, list[str]] = defaultdict(list)
         for row in content["annotations"]:
-            if split_words(row["caption"]):
-                captions[row["image_id"]].append(row["caption"])
-        images = {row["id"]: row["file_name"].lower() for row in content["images"]}
-        return [Example(need(named, file, file), captions[i][:5], i) for i, file in images.items()]
+            if re.search(r"\w", row["caption"]):
+                captions[str(row["image_id"])].append(row["caption"])
+        ids = {
+            row["file_name"].lower().replace("\\", "/"): str(row["id"]) for row in content["images"]
+        }
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{name}: {type(error).__name__}, {error}") from error
+        raise ValueError(
+            f"{name} is missing or damaged: {type(error).__name__}, {error}"
+        ) from error
+    images = folder.locate(list(ids), [split + year, split])
+    return [
+        Example(images[file], captions[i][:5], int(i) if i.isdecimal() else zlib.crc32(i.encode()))
+        for file, i in ids.items()
+        if file in images and captions[i]
+    ]
 
 
-def read_folder(files: list[Path]) -> tuple[list[Example], list[Example]]:
-    """Each image's captions are the lines of the .txt beside it. Every tenth image is for tests."""
+def read_metadata(table: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each image's path and captions, from Hugging Face's metadata.jsonl or metadata.csv."""
+    text = read_text(table).strip()
+    try:
+        if table.suffix.lower() == ".csv":
+            rows: Iterable[Any] = csv.DictReader(io.StringIO(text), skipinitialspace=True)
+        else:
+            rows = (json.loads(line) for line in text.split("\n") if line.strip())
+        for row in rows:
+            if None in row:
+                raise ValueError("a caption with a comma needs quotes")
+            row = {key.strip().lower(): value for key, value in row.items()}
+            captions = row["text"] if isinstance(row["text"], list) else [row["text"]]
+            path = table.parent / row["file_name"].strip().replace("\\", "/")
+            yield str(path).lower(), [c.strip() for c in captions if re.search(r"\w", c)]
+    except (ValueError, KeyError, TypeError, csv.Error) as error:
+        raise ValueError(f"each row of {table} needs a file_name and a text ({error})") from error
+
+
+def read_folder(files: list[Path], version: int) -> tuple[list[Example], list[Example]]:
+    """Each image's captions are the lines of the .txt beside it, or else its rows of metadata."""
     texts = {(f.parent, f.stem.lower()): f for f in files if f.suffix.lower() == ".txt"}
+    listed: dict[str, list[str]] = defaultdict(list)
+    images = [file for file in files if file.suffix.lower() in metrics.SUFFIXES]
+    if any((file.parent, file.stem.lower()) not in texts for file in images):
+        for table in (file for file in files if file.name.lower() in METADATA):
+            for path, captions in read_metadata(table):
+                listed[path] += captions
     examples = []
-    for i, file in enumerate(f for f in files if f.suffix.lower() in metrics.SUFFIXES):
-        text = need(texts, (file.parent, file.stem.lower()), str(file.with_suffix(".txt")))
-        examples.append(Example(file, read_lines(text), i))
+    for i, file in enumerate(images):
+        text = texts.get((file.parent, file.stem.lower()))
+        if not text and not listed:
+            raise ValueError(f"{file.with_suffix('.txt')} is missing")
+        examples.append(Example(file, read_lines(text) if text else listed[str(file).lower()], i))
+    if version > 1:
+        examples = distinct(examples)
     test = examples[9::10]
     del examples[9::10]
     return examples, test
 
 
-def read_any(folder: Path) -> tuple[str, list[Example], list[Example]]:
-    """The kind of data in the folder, and its training and test examples."""
-    files = metrics.find_files(folder, metrics.SUFFIXES | {".txt", ".json"})
+def distinct(examples: list[Example]) -> list[Example]:
+    """Each image once, with its copies' captions, folder by folder and shuffled within each by
+    its content. So every tenth is a fair sample, whatever the names."""
+    copies: dict[bytes, list[Example]] = defaultdict(list)
+    for example, key in zip(examples, digests(examples), strict=True):
+        copies[key].append(example)
+    merged = []
+    for key, group in copies.items():
+        captions = list(dict.fromkeys(text for example in group for text in example.captions))
+        file = min(Path(str(example.image)) for example in group)
+        merged.append((file.parent, key, file, captions))
+    return [Example(file, captions, i) for i, (*_, file, captions) in enumerate(sorted(merged))]
+
+
+def digests(examples: list[Example]) -> Iterator[bytes]:
+    def digest(example: Example) -> bytes:
+        image = example.image
+        return hashlib.sha256(
+            image.read_bytes() if isinstance(image, Path) else image.tobytes()
+        ).digest()
+
+    return metrics.counted(metrics.in_parallel(digest, examples), len(examples), "Reading")
+
+
+def read_any(path: Path, version: int) -> tuple[str, list[Example], list[Example]]:
+    """The kind of data, and its training and test examples. A COCO caption file picks its year."""
+    root = path
+    if path.is_file():
+        root = path.parents[1] if path.parent.name.lower() == "annotations" else path.parent
+    suffixes = metrics.SUFFIXES | {".txt", ".json", ".jsonl", ".csv"}
+    files = metrics.find_files(root, suffixes, clutter=version == 1)
     boxes = [file for file in files if file.name.lower() == "bounding_boxes.txt"]
-    coco = [re.fullmatch(r"captions_(train|val)(2014|2017)\.json", f.name.lower()) for f in files]
+    names = [file.name.lower() for file in ([path] if path.is_file() else files)]
+    coco = [re.fullmatch(r"captions_(train|val)(2014|2017)\.json", name) for name in names]
     years = {match[2] for match in coco if match}
-    if len(boxes) + len(years) > 1:
-        raise ValueError("it holds more than one data set, or COCO of two years")
+    if len(boxes) + len(years) > 1 or (path.is_file() and not years):
+        raise ValueError(
+            "name the folder of one data set, or the captions_train file of one COCO year"
+        )
+    folder = Listing(root, files, version)
     if boxes:
-        return "cub", *read_cub(files, boxes[0])
-    if years:
-        (year,) = years
-        train = read_coco(files, f"captions_train{year}.json")
-        return "coco", train, read_coco(files, f"captions_val{year}.json")
-    return "folder", *read_folder(files)
+        return "cub", *read_cub(folder, boxes[0])
+    if not years:
+        return "folder", *read_folder(files, version)
+    (year,) = years
+    train, test = (read_coco(folder, split, year) for split in ("train", "val"))
+    both = {example.image for example in train} & {example.image for example in test}
+    if both and version > 1:
+        raise ValueError(f"both splits list {both.pop()}; put them in train{year} and val{year}")
+    return "coco", train, test
 
 
-def load_data(path: Path | str | None = None, device: str = "cpu") -> Data:
-    """List the images and captions. Whatever the device, images stay on disk until needed."""
+def load_data(
+    path: Path | str | None = None, device: str = "cpu", stored: Source | None = None
+) -> Data:
+    """List the images and captions, as a `stored` run did. Images stay on disk until needed."""
+    version = stored.version if stored else 2
     if path is None:
         train = test = list(make_shapes())
-        source = Source("shapes", None, "shapes", len(train))
+        source = Source("shapes", None, "shapes", len(train), version=version)
     else:
-        folder = Path(path).resolve()
-        kind, train, test = read_any(folder)
-        source = Source(folder.name, str(folder), kind, len(train))
+        place = Path(path).resolve()
+        kind, train, test = read_any(place, version)
+        source = Source(place.name, str(place), kind, len(train), version=version)
     if len(train) < 2 or len(test) < 2:
         found = f"found {len(train)} and {len(test)}"
-        raise ValueError(f"need 2 training and 2 test images (20 in a plain folder), {found}")
-    for image, captions, label, box in train + test:
+        raise ValueError(f"need 2 training and 2 test images (20 unlike ones in a folder), {found}")
+    content = hashlib.sha256()
+    for (image, captions, label, box), key in zip(train + test, digests(train + test), strict=True):
         if not captions:
             raise ValueError(f"{image} has no caption")
+        content.update(repr((key, captions, label, box)).encode())
         size = image.stat().st_size if isinstance(image, Path) else 0
-        source.checksum = zlib.crc32(repr((size, captions, label, box)).encode(), source.checksum)
-    return Data(train, test, source)
+        facts = (size if version == 1 else key, captions, label, box)
+        source.checksum = zlib.crc32(repr(facts).encode(), source.checksum)
+    return Data(train, test, source, content.hexdigest())
 
 
 def read_square(example: Example, size: int, crop: float = 1, jitter: Any = None) -> Tensor:
@@ -726,11 +854,11 @@ def read_square(example: Example, size: int, crop: float = 1, jitter: Any = None
     return pil_to_tensor(image).flip(2) if mirror > 0.5 else pil_to_tensor(image)
 
 
-def tokenize(captions: list[str], vocabulary: dict[str, int], most: int) -> Tensor:
+def tokenize(captions: list[str], model: "DMGAN", most: int) -> Tensor:
     """(B, most) word numbers, padded with 0. A longer caption keeps a random subset, in order."""
     tokens = torch.zeros(len(captions), most, dtype=torch.long)
     for row, caption in zip(tokens, captions, strict=True):
-        known = torch.tensor([vocabulary[w] for w in split_words(caption) if w in vocabulary])
+        known = torch.tensor([model.vocabulary[word] for word in model.known_words(caption)])
         if len(known) == 0:
             fail(f"the vocabulary has no word of the caption {caption!r}; reword it")
         kept = torch.randperm(len(known))[:most].sort().values
@@ -754,7 +882,7 @@ def draw_batch(run: "Run", data: Data, count: int, size: int, words: int) -> lis
             lambda i: read_square(chosen[i], size, crop, jitters[i]), range(count)
         )
         images = torch.stack([*read])
-    tokens = tokenize(captions, run.model.vocabulary, words)
+    tokens = tokenize(captions, run.model, words)
     labels = torch.tensor([example.label for example in chosen])
     images = pixels(images.to(device, memory_format=torch.channels_last))
     return [images, tokens.to(device), labels.to(device)]
@@ -764,15 +892,16 @@ def draw_batch(run: "Run", data: Data, count: int, size: int, words: int) -> lis
 
 NAME, FORMAT = "dmgan_ms", 1  # stamped on checkpoints
 LOGGED = ("discriminator", "generator", "kl", "damsm", "mode_seeking")  # what train_step returns
-RANKS = int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
+RANKS = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1  # torchrun
 RANK = int(os.environ.get("RANK", 0)) if RANKS > 1 else 0
 
 
 class DMGAN(nn.Module):
     """The networks that the settings ask for."""
 
-    def __init__(self, config: Config, vocabulary: list[str]) -> None:
+    def __init__(self, config: Config, vocabulary: list[str], version: int = 2) -> None:
         super().__init__()
+        self.version = version  # of split_words
         self.vocabulary = {word: i for i, word in enumerate(vocabulary, start=1)}  # 0 is padding
         self.noise, self.size, text = config.noise, int(config.size), 2 * config.text_width
         self.text_encoder = TextEncoder(len(vocabulary) + 1, config.embedding, config.text_width)
@@ -785,6 +914,9 @@ class DMGAN(nn.Module):
         )
         for net in (self.text_encoder, self.image_encoder, self.average):
             net.eval()
+
+    def known_words(self, caption: str) -> list[str]:
+        return [word for word in split_words(caption, self.version) if word in self.vocabulary]
 
     @property
     def device(self) -> torch.device:
@@ -825,9 +957,10 @@ def new_run(
     torch.manual_seed(config.seed)
     if published:
         config, model = load_published(published, config, ["text_encoder", "image_encoder"])
-        tokenize(captions, model.vocabulary, 1)  # refuse now a caption with no known word
+        tokenize(captions, model, 1)  # refuse now a caption with no known word
     else:
-        model = DMGAN(config, sorted({word for text in captions for word in split_words(text)}))
+        words = {word for text in captions for word in split_words(text, data.source.version)}
+        model = DMGAN(config, sorted(words), data.source.version)
         if model.image_encoder.inception:
             with explained("cannot start the image encoder", "Or use --image-encoder small"):
                 net = metrics.inception_layers(metrics.download(metrics.NETWORKS["torchvision"]))
@@ -846,7 +979,7 @@ def new_run(
 
 def model_for(saved: dict[str, Any]) -> DMGAN:
     """An untrained model of a checkpoint's sizes."""
-    return DMGAN(saved["settings"], saved["vocabulary"])
+    return DMGAN(saved["settings"], saved["vocabulary"], saved["data"].version)
 
 
 def count_steps(config: Config, samples: int) -> int:
@@ -950,14 +1083,15 @@ def take_steps(run: Run, take_step: Callable[[], Tensor], save_every: int | None
     # Once glibc has freed a block this large, it keeps smaller ones between steps for reuse.
     torch.empty(30_000_000, dtype=torch.uint8)
     start = time.monotonic() - run.seconds.get("training", 0)
-    with deferred_signals() as signals, shared_gradients(run.model):
+    with deferred_signals(partial(save_run, run)) as signals, shared_gradients(run.model):
         next_save = save_run(run) if RANK == 0 else math.inf
         for step in metrics.counted(
             range(run.step + 1, run.steps + 1), run.steps, "Step", run.step
         ):
             take_step()
             if RANK == 0 and (step in previews or step == run.steps):
-                preview(run)
+                with suppress(PermissionError):  # on Windows, a file that is open elsewhere
+                    preview(run)
             run.seconds["training"] = time.monotonic() - start
             due = step % save_every == 0 if save_every else time.monotonic() > next_save
             stopping = torch.tensor(len(signals))
@@ -991,7 +1125,7 @@ def shared_gradients(model: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def draw_captions(model: DMGAN, captions: list[str], words: int) -> Drawing:
-    text = model.text_encoder(tokenize(captions, model.vocabulary, words).to(model.device))
+    text = model.text_encoder(tokenize(captions, model, words).to(model.device))
     z, epsilon = torch.randn(2, len(captions), model.noise).to(model.device)
     return model.average(text, z, epsilon)
 
@@ -1005,8 +1139,9 @@ def generate(model: DMGAN, captions: list[str], words: int = 25) -> Iterator[Ten
 
 @torch.no_grad()
 def r_precision(model: DMGAN, images: Iterator[Tensor], tokens: Tensor, labels: Tensor) -> float:
-    """How often an image's own caption is nearer to it than 99 captions of other classes. The
-    judges are the encoders of the DAMSM loss, so samples can score above real images."""
+    """How often an image's own caption is nearer to it than 99 other captions of other classes.
+    The judges are the encoders of the DAMSM loss, so samples can score above real images."""
+    _, wording = tokens.unique(dim=0, return_inverse=True)
     texts = map(model.text_encoder, tokens.to(model.device).split(256))
     sentences = F.normalize(torch.cat([text.sentence for text in texts])).cpu()
     parts, hits = torch.arange(len(tokens)).split(20), 0
@@ -1014,8 +1149,9 @@ def r_precision(model: DMGAN, images: Iterator[Tensor], tokens: Tensor, labels: 
         x = pixels(torch.stack([next(images) for _ in rows]).to(model.device))
         _, codes = model.image_encoder(x)
         scores = codes.cpu() @ sentences.T
-        odds = (labels[rows, None] != labels) + 1e-12  # never all zero, even with one class
-        rivals = scores.gather(1, torch.multinomial(odds, 99, replacement=True))
+        is_rival = (labels[rows, None] != labels) & (wording[rows, None] != wording)
+        drawn = torch.multinomial(is_rival + 1e-12, 99, replacement=True)  # there may be none
+        rivals = scores.masked_fill(~is_rival, -math.inf).gather(1, drawn)
         hits += int((scores.gather(1, rows[:, None]) > rivals).all(dim=1).sum())
     return hits / len(tokens)
 
@@ -1065,7 +1201,7 @@ def inception_scores(run: Run, data: Data, options: Options) -> dict[str, Any]:
         images = metrics.in_parallel(
             partial(read_square, size=model.size, crop=config.crop), chosen
         )
-        key = f"{NAME} {data.source.checksum} {split} {model.size} {config.crop} {len(chosen)}"
+        key = f"{NAME} {data.content} {split} {model.size} {config.crop} {len(chosen)}"
         return net.remembered(metrics.counted(images, len(chosen), f"Inception, {split}"), key)
 
     real, other = features(data.test, "test"), features(data.train, "train")
@@ -1084,7 +1220,8 @@ def evaluate(run: Run, data: Data, options: Options, seed: int = 0) -> dict[str,
     torch.manual_seed(seed)
     config, model, count = run.settings, run.model, min(2000, 10 * len(data.test))
     chosen, captions = pick(data.test, count)
-    tokens = tokenize(captions, model.vocabulary, config.test_words)
+    tokens = tokenize(captions, model, config.test_words)
+    tokens = tokens[[captions.index(caption) for caption in captions]]  # one cut of a long caption
     labels = torch.tensor([example.label for example in chosen])
     draw = partial(generate, model, words=config.test_words)
     read = partial(read_square, size=model.size, crop=config.crop)
@@ -1139,7 +1276,7 @@ def preview(run: Run, name: str = "preview.png") -> None:
 def plot_stages(run: Run, caption: str) -> None:
     """One caption through the three stages, and where each memory reads each of its words."""
     model = run.model
-    words = [word for word in split_words(caption) if word in model.vocabulary]
+    words = model.known_words(caption)
     drawing = draw_captions(model, [caption], len(words))
     with figure(run, "stages.png", (9, 3.6), panels=3) as axes:
         for ax, images in zip(axes, drawing.images, strict=True):
@@ -1164,23 +1301,23 @@ def execute(options: Options, given: dict[str, Any]) -> None:
     """Start, resume, score or sample a run. `given` holds the settings that were typed."""
     if options.prompt is not None and not options.sample:
         fail("--prompt goes with --sample N")
-    with ranks(options):
-        if options.sample or options.evaluate:
-            return use_run(options, given)
+    if options.sample or options.evaluate:
+        if RANKS > 1:
+            fail("--sample and --evaluate use one process; run them without torchrun")
+        return use_run(options, given)
+    with ranks(options, options.data):
         if options.resume:
             run = reopen(options, given)
             data = open_data(options, run.data)
         else:
-            if options.data and options.out.resolve().is_relative_to(Path(options.data).resolve()):
-                fail("the run's pictures would join the data; choose an --out outside --data")
             if options.published:
                 given.setdefault("preset", "paper")
             data = open_data(options)
             config = configure(data.source.kind, **given)
             run = new_run(config, data, options.out, options.device, options.published)
         train(run, data, options.checkpoint_every, options.eager)
-    if RANK == 0:
-        finish(run, data, options, run.settings.seed)
+        if RANK == 0:
+            finish(run, data, options, run.settings.seed)
 
 
 def use_run(options: Options, given: dict[str, Any]) -> None:
@@ -1208,7 +1345,7 @@ def use_run(options: Options, given: dict[str, Any]) -> None:
 
 
 def finish(run: Run, data: Data, options: Options, seed: int) -> None:
-    score(run, partial(evaluate, run, data, options), seed)
+    save_scores(run, score(run, partial(evaluate, run, data, options), seed))
     preview(run, "figure2_samples.png")
     plot_stages(run, run.captions[0])
     print(f"Checkpoint, scores and figures are in {run.out}")
@@ -1220,7 +1357,7 @@ def save_samples(run: Run, count: int, seed: int, prompt: str | None) -> None:
     if count * 3 * model.size**2 > 2**31:
         fail(f"--sample is limited to 2 GiB: {2**31 // (3 * model.size**2):,} images of this size")
     if prompt is not None:
-        words = split_words(prompt)
+        words = split_words(prompt, model.version)
         if unknown := [word for word in words if word not in model.vocabulary]:
             print("Not in the vocabulary, so left out:", ", ".join(dict.fromkeys(unknown)))
         pool, length = [prompt], len(words)
@@ -1282,19 +1419,20 @@ def load_in_order(net: nn.Module, weights: dict[str, Tensor]) -> None:
 
 
 @contextmanager
-def ranks(options: Options) -> Iterator[None]:
-    """Under torchrun, join the other processes. Only rank 0 prints."""
-    if RANKS == 1:
+def ranks(options: Options, data: str | None) -> Iterator[None]:
+    """Hold the run's folder and, under torchrun, join the other processes. Only rank 0 prints."""
+    if data and options.out.resolve().is_relative_to(Path(data).resolve()):
+        fail(f"{data} is only read; choose an --out outside it")
+    with ExitStack() as stack:
+        if RANK == 0:
+            stack.enter_context(metrics.one_writer(options.out))
+        else:
+            stack.enter_context(redirect_stdout(io.StringIO()))
+        if RANKS > 1:
+            on_cuda = options.device.startswith("cuda")
+            dist.init_process_group("cpu:gloo,cuda:nccl" if on_cuda else "gloo")
+            stack.callback(dist.destroy_process_group)
         yield
-        return
-    if options.sample or options.evaluate:
-        fail("--sample and --evaluate use one process; run them without torchrun")
-    dist.init_process_group("cpu:gloo,cuda:nccl" if options.device.startswith("cuda") else "gloo")
-    try:
-        with redirect_stdout(io.StringIO() if RANK else sys.stdout):
-            yield
-    finally:
-        dist.destroy_process_group()
 
 
 # ---- 10. Plumbing: the same in every script, and safe to skip ------------------------------------
@@ -1377,16 +1515,31 @@ def check_finite(tensors: list[Tensor], step: int) -> None:
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM in a list, so that a step is never cut in half."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    handlers = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
+def on_stop(handler: Callable[..., Any]) -> Iterator[None]:
+    """Call the handler on Ctrl-C, on SIGTERM and, unless under nohup, when the terminal closes."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():  # only it receives signals
+        numbers.clear()
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
-        yield received
+        yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        for number, usual in before.items():
+            signal.signal(number, usual)
+
+
+@contextmanager
+def deferred_signals(save: Callable[[], object]) -> Iterator[list[int]]:
+    """Collect requests to stop in a list, so that a step is never cut in half."""
+    received: list[int] = []
+    with on_stop(lambda number, _: received.append(number)):
+        try:
+            yield received
+        except OSError:  # such as a closed pipe, which also comes between two steps
+            save()
+            raise
 
 
 def unused_folder(out: Path | str) -> Path:
@@ -1404,7 +1557,7 @@ def save_run(run: Run) -> float:
     saved["optimizers"] = [optimizer.state_dict() for optimizer in run.optimizers]
     with metrics.whole_file(saved.pop("out") / "checkpoint.pt") as file:
         torch.save({"script": NAME, "format": FORMAT} | saved, file)
-    with metrics.whole_file(run.out / "log.csv") as file:
+    with suppress(PermissionError), metrics.whole_file(run.out / "log.csv") as file:
         rows: list[Any] = [["step", *LOGGED], *run.log]
         file.writelines((",".join(map(str, row)) + "\n").encode() for row in rows)
     now = time.monotonic()
@@ -1468,38 +1621,48 @@ def open_data(options: Options, stored: Source | None = None) -> Data:
     if stored is None:
         unused_folder(options.out)  # before a long wait
     with explained(f"cannot use {path or 'the default'} as --data", f"It takes {DATA_HELP}"):
-        data = load_data(path, options.device)
+        data = load_data(path, options.device, stored)
+    data.source.name = data.source.name.encode(errors="replace").decode()  # a name in any bytes
     if stored:
         if data.source.checksum != stored.checksum:
-            fail(f"{path} is not the data of this run; give --data a copy of {stored.path}")
+            remedy = "name an unchanged copy with --data, or start a new run"
+            fail(f"the data in {path} differs from what this run began with; {remedy}")
         stored.path = data.source.path
     print(f"Data: {data.source.name}; {data.source.samples:,} samples on {options.device}")
     return data
 
 
 def score(run: Run, scorer: Callable[[int], dict[str, Any]], seed: int) -> dict[str, Any]:
-    """Score the run, write metrics.json and losses.png, and print the scores."""
+    """Score the run, and print the scores."""
     print("Scoring", flush=True)
     start = time.monotonic()
     scores: dict[str, Any] = {"seed": seed, **scorer(seed)}
     run.seconds["scoring"] = time.monotonic() - start
-    facts = ("settings", "data", "step", "steps", "seconds", "classifier_accuracy", "silhouettes")
-    summary = {name: vars(run)[name] for name in facts if vars(run).get(name) is not None}
-    summary |= {"device": next(run.model.parameters()).device.type, "scores": scores}
-    with metrics.whole_file(run.out / "metrics.json") as file:
-        file.write(json.dumps(summary, indent=1, default=asdict).encode())
     print(scores["method"])
     if "model" in scores:
         print(f"{'':16}{'model':>12}{'real':>12}")
         for name, value in scores["model"].items():
             if isinstance(value, int | float):  # lists are left to metrics.json
                 print(f"{name:16}{value:12.4g}{scores['real'][name]:12.4g}")
+    return scores
+
+
+def save_scores(run: Run, scores: dict[str, Any]) -> None:
+    """Write metrics.json, which keeps all earlier scores, and losses.png."""
+    facts = ("settings", "data", "step", "steps", "seconds", "classifier_accuracy", "silhouettes")
+    summary = {name: vars(run)[name] for name in facts if vars(run).get(name) is not None}
+    summary |= {"device": next(run.model.parameters()).device.type, "scores": scores}
+    with suppress(FileNotFoundError, ValueError, KeyError):  # none yet, or no longer ours
+        before = json.loads((run.out / "metrics.json").read_bytes())
+        last = {"step": before["step"], "scores": before["scores"]}
+        summary["earlier"] = [*before.get("earlier", []), last]
+    with metrics.whole_file(run.out / "metrics.json") as file:
+        file.write(json.dumps(summary, indent=1, default=asdict).encode())
     steps, *losses = np.array(run.log).reshape(-1, 1 + len(LOGGED)).T
     with figure(run, "losses.png", (3.2 * len(LOGGED), 3), panels=len(LOGGED)) as axes:
         for ax, name, values in zip(axes, LOGGED, losses, strict=True):
             ax.plot(steps, values)
             ax.set(title=f"{name} loss", xlabel="step")
-    return scores
 
 
 @contextmanager
@@ -1565,21 +1728,22 @@ def parse_flags(argv: list[str] | None) -> tuple[Options, dict[str, Any]]:
 
 def main(argv: list[str] | None = None) -> None:
     options = Options()
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    metrics.print_any_text()
     try:
-        options, given = parse_flags(argv)
-        execute(options, given)
+        with on_stop(signal.default_int_handler):
+            options, given = parse_flags(argv)
+            execute(options, given)
     except Refusal as refusal:
         sys.exit(f"error: {refusal}")
-    except KeyboardInterrupt:
+    except BlockingIOError as error:
+        sys.exit(f"error: cannot use {options.out}: {error}; wait for it, or choose another --out")
+    except (KeyboardInterrupt, BrokenPipeError):
         if not (options.out / "checkpoint.pt").exists():
             sys.exit("\nStopped before training began: there is nothing to resume.")
         sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(options.out))}")
     except OSError as error:
         remedy = "make room or fix --out. Saved work is whole"
         sys.exit(f"error: cannot write to {options.out} ({error}); {remedy}")
-    finally:
-        signal.signal(signal.SIGTERM, handler)
 
 
 if __name__ == "__main__":

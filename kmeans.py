@@ -9,6 +9,8 @@ Shapes: N points, D features, K clusters.
 """
 
 import math
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +28,18 @@ class Clustering(NamedTuple):
     inertia: float  # sum of the squared distances to those centres
 
 
+def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A caller's float16 would round the distances of far points together."""
+
+    @wraps(function)
+    def wrapper(points: Tensor, *args: Any, **options: Any) -> Any:
+        with torch.autocast(points.device.type, enabled=False):
+            return function(points, *args, **options)
+
+    return wrapper
+
+
+@without_autocast
 def nearest(points: Tensor, centers: Tensor) -> Tensor:
     """Index of each point's nearest centre: (N, D), (K, D) -> (N,)."""
     # With o any origin and u = c - o: |x - c|^2 = |u|^2 + 2 o.u - 2 x.u + a term without c.
@@ -104,6 +118,7 @@ def lloyd(points: Tensor, weights: Tensor, centers: Tensor) -> Clustering:
 
 
 @torch.no_grad()
+@without_autocast
 def kmeans(points: Tensor, k: int, seed: int = 0, restarts: int = 4) -> Clustering:
     """Cluster (N, D) points. With fewer than k distinct points, the spare clusters stay empty."""
     if points.ndim != 2 or points.shape[1] == 0:
@@ -120,8 +135,11 @@ def kmeans(points: Tensor, k: int, seed: int = 0, restarts: int = 4) -> Clusteri
         # A uniform sample would miss a rare distant cluster. So half of the draws go to points
         # in proportion to their error under rough centres, and the weights undo that bias.
         rough = plus_plus(points[draw(ones, size, rng)], ones[:size], k, rng)
-        errors = squared_errors(points, rough, nearest(points, rough))
+        owners = nearest(points, rough)
+        errors = squared_errors(points, rough, owners)
         odds = 1 + (errors / errors.mean()).nan_to_num()
+        # A rough centre may sit on that cluster and hide its errors: each is due about 16 draws.
+        odds = odds.maximum(32 * len(points) / size / owners.bincount()[owners])
         rows = draw(odds, size, rng)
         sample, weights = points[rows], 1 / odds[rows]
     tries = [lloyd(sample, weights, plus_plus(sample, weights, k, rng)) for _ in range(restarts)]
@@ -144,6 +162,7 @@ def means(points: Tensor, labels: Tensor) -> Tensor:
     return points.new_zeros(len(sizes), points.shape[1]).index_add_(0, labels, points) / sizes
 
 
+@without_autocast
 def choose_k(points: Tensor, most: int, seed: int = 0) -> tuple[int, dict[int, float]]:
     """The k from 2 to `most` with the highest mean silhouette, and every k's score.
 

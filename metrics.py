@@ -20,11 +20,12 @@ import io
 import math
 import os
 import socket
+import sqlite3
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import closing, contextmanager, suppress
+from functools import cache, partial
 from itertools import islice
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -133,7 +134,7 @@ def kernel_distance(real: Tensor, fake: Tensor, block: int = 1000) -> float:
 class PrecisionRecall(NamedTuple):
     precision: float  # share of fakes inside some real's ball: quality
     recall: float  # share of reals inside some fake's ball: variety
-    density: float  # real balls around a fake, on average, over `neighbours`; may exceed 1
+    density: float  # fakes in a real ball over reals in it, on average; may exceed 1
     coverage: float  # share of real balls that hold a fake
 
 
@@ -148,6 +149,7 @@ def precision_recall(real: Tensor, fake: Tensor, neighbours: int = 5) -> Precisi
     """Precision and recall (Kynkäänniemi et al. 2019), density and coverage (Naeem et al. 2020).
 
     Each point has an open ball that reaches to its `neighbours`-th nearest point of its own set.
+    A ball always holds its own centre, even where duplicates leave it no radius.
     """
     check_features(real, fake, least=neighbours + 1)
     if neighbours < 1 or not (real.isfinite().all() and fake.isfinite().all()):
@@ -155,24 +157,32 @@ def precision_recall(real: Tensor, fake: Tensor, neighbours: int = 5) -> Precisi
     origin = precise(real).mean(dim=0)
     real, fake = precise(real) - origin, precise(fake) - origin
 
-    def squared_radii(x: Tensor) -> Tensor:
-        # A point is its own nearest, hence + 1. The margin keeps rounding from putting a point
-        # that lies exactly on a ball, such as a duplicate, inside it.
-        closest = (d.topk(neighbours + 1, largest=False).values for d in distance_rows(x, x))
-        radii = torch.cat([d[:, -1] for d in closest])
-        return radii - 1e-12 * (radii + x.square().sum(dim=1))
+    def balls(x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each ball's squared radius, and how many of x it holds: `neighbours`, but for ties."""
+        radii, counts = [], []
+        for distances, part in zip(
+            distance_rows(x, x), x.split(max(1, CHUNK // len(x))), strict=True
+        ):
+            reach = distances.topk(neighbours + 1, largest=False).values[:, -1]  # itself is first
+            # Rounding must not put a point on the ball inside it, or the centre outside.
+            margin = 1e-12 * (reach + part.square().sum(dim=1)) + 1e-300
+            radii.append((reach - margin).maximum(margin))
+            counts.append((distances < radii[-1][:, None]).sum(dim=1, dtype=torch.int32))
+        return torch.cat(radii), torch.cat(counts)
 
-    real_radii, fake_radii = squared_radii(real), squared_radii(fake)
-    balls = torch.zeros_like(fake_radii)  # for each fake, how many real balls hold it
-    done = recalled = covered = 0
+    (real_radii, reals_inside), (fake_radii, _) = balls(real), balls(fake)
+    held = torch.zeros_like(fake_radii, dtype=torch.bool)  # is this fake in any real ball?
+    counts, done, recalled = [], 0, 0
     for distances in distance_rows(real, fake):
         inside = distances < real_radii[done : done + len(distances), None]
-        balls += inside.sum(dim=0, dtype=torch.int32)
-        covered += int(inside.any(dim=1).sum())
+        held |= inside.any(dim=0)
+        counts.append(inside.sum(dim=1, dtype=torch.int32))
         recalled += int((distances < fake_radii).any(dim=1).sum())
         done += len(distances)
-    precision, density = float(balls.sign().mean()), float(balls.mean()) / neighbours
-    return PrecisionRecall(precision, recalled / done, density, covered / done)
+    fakes_inside = torch.cat(counts).double()
+    density = float((fakes_inside / reals_inside).sum()) / len(fake)
+    coverage = float(fakes_inside.sign().mean())
+    return PrecisionRecall(float(held.double().mean()), recalled / done, density, coverage)
 
 
 # ---- Classes and modes ---------------------------------------------------------------------------
@@ -273,6 +283,8 @@ class Inception:
 
     def prepare(self, image: Tensor) -> Tensor:
         """uint8 (1 or 3, H, W) -> the network's input, (1, 3, 299, 299)."""
+        if image.dtype != torch.uint8:
+            raise ValueError(f"images must be uint8, from 0 to 255, not {image.dtype}")
         x, released = image.to(self.device).expand(1, 3, -1, -1).float(), self.network == "dmgan"
         x = F.interpolate(x, 299, mode="bilinear", antialias=released)
         if released:  # a rescaling meant for standardised pixels, applied to pixels in [0, 1]
@@ -285,8 +297,9 @@ class Inception:
         """uint8 images (C, H, W) of any sizes -> (N, 2048)."""
         size = batch_size or (4 if self.device == "cpu" else 128)  # 4 stay in a CPU's cache
         inputs, rows = map(self.prepare, images), []
-        # Recent GPUs convolve in TF32 by default, which would set their scores apart from a CPU's.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        # Scores must not move with the caller's autocast, or with a GPU's TF32.
+        no_autocast = torch.autocast(torch.device(self.device).type, enabled=False)
+        with no_autocast, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             while batch := list(islice(inputs, size)):
                 x = torch.cat(batch).contiguous(memory_format=torch.channels_last)
                 rows.append(self.net(x))
@@ -307,57 +320,95 @@ class Inception:
 
 
 def image_scores(real: Tensor, fake: Tensor) -> dict[str, float]:
-    """FID, KID, precision, recall, density and coverage of two sets of features in random order."""
+    """FID and KID, and precision to coverage on at most 5,000 random rows a side."""
     distances = {"fid": frechet_distance(real, fake), "kid": kernel_distance(real, fake)}
-    return distances | precision_recall(real[:5000], fake[:5000])._asdict()
+    real, fake = (x[shuffled(len(x))[:5000]] for x in (real, fake))
+    return distances | precision_recall(real, fake)._asdict()
 
 
 # ---- The command ---------------------------------------------------------------------------------
 
 
+class Form(NamedTuple):
+    """The size and the filter with which a script reads its training images."""
+
+    width: int
+    height: int
+    resampling: str
+
+    def __str__(self) -> str:
+        return f"_{self.width}x{self.height}_{self.resampling}"
+
+
+FACES = Form(64, 64, "bicubic")
+
+
 class Source(NamedTuple):
-    images: Iterable[Tensor] = ()
-    size: int = 0  # 0 if a statistics file does not say
-    statistics: Gaussian | None = None
+    size: int  # 0 if a statistics file does not say
+    files: Sequence[Path] = ()
+    arrays: dict[str, Any] | None = None  # `samples`, or `mu` and `sigma`
+    form: Form | None = None  # of samples
 
 
 def open_source(path: Path, network: str | None) -> Source:
-    """A folder of images, an .npz of `samples`, or an .npz of `mu` and `sigma`."""
+    """A folder of images, a run's folder, an .npz of `samples`, or an .npz of `mu` and `sigma`."""
     import numpy as np
-    from torchvision.transforms.functional import pil_to_tensor
 
+    if (path / "checkpoint.pt").exists():
+        path = path / "samples.npz"
+        if not path.exists():
+            raise ValueError("this run has no samples.npz; make one with --sample N")
     if path.is_dir():
         files = find_files(path)
-        images = in_parallel(lambda file: pil_to_tensor(read_image(file)), files, ahead=16)
-        source = Source(images, len(files))
+        source = Source(len(files), files)
     else:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             arrays = dict(archive)
         if "mu" in arrays and "sigma" in arrays:
-            return read_statistics(arrays, network)
+            if "network" not in arrays and not network:
+                raise ValueError(
+                    "it does not name its network; for pytorch-fid's add --network tensorflow"
+                )
+            if (made_by := str(arrays.get("network", network))) != (network or "torchvision"):
+                raise ValueError(f"it is from another network; use --network {made_by}")
+            return Source(int(arrays.get("count", 0)), arrays=arrays)
         x = arrays.get("samples", np.zeros(0))
         if x.dtype != np.uint8 or x.ndim != 4 or x.shape[1] not in (1, 3):
             raise ValueError("need `mu` and `sigma`, or `samples` as uint8 (N, 1 or 3, H, W)")
-        source = Source(torch.from_numpy(x), len(x))
+        form = Form(x.shape[3], x.shape[2], "bilinear" if "captions" in arrays else "bicubic")
+        source = Source(len(x), arrays=arrays, form=form)
     if source.size < 2:
         raise ValueError(f"need at least 2 images, found {source.size}")
     return source
 
 
-def read_statistics(arrays: dict[str, Any], network: str | None) -> Source:
-    if "network" not in arrays and not network:
-        raise ValueError("it does not name its network; for pytorch-fid's add --network tensorflow")
-    if (made_by := str(arrays.get("network", network))) != (network or "torchvision"):
-        raise ValueError(f"it is from another network; use --network {made_by}")
-    mean, covariance = (torch.from_numpy(arrays[name].astype(float)) for name in ("mu", "sigma"))
+def stored_gaussian(arrays: dict[str, Any], form: Form | None) -> Gaussian:
+    """The statistics in a file: those of its images in this form, if it was made of a folder."""
+    suffix = str(form) if form and f"mu{FACES}" in arrays else ""
+    if f"mu{suffix}" not in arrays:
+        raise ValueError("the statistics are for other samples; --save again, with these as FAKE")
+    mean, covariance = (torch.from_numpy(arrays[n + suffix].astype(float)) for n in ("mu", "sigma"))
     if mean.shape != (2048,) or covariance.shape != (2048, 2048):
         raise ValueError("`mu` and `sigma` must be of Inception's 2048 features")
     if not (mean + covariance).isfinite().all():
         raise ValueError("the statistics hold NaN or infinity")
-    return Source(size=int(arrays.get("count", 0)), statistics=Gaussian(mean, covariance))
+    return Gaussian(mean, covariance)
+
+
+def images_of(source: Source, form: Form | None) -> Iterable[Tensor]:
+    """Samples as they are, and files whole or in the given form."""
+    from torchvision.transforms.functional import pil_to_tensor
+
+    if source.arrays:
+        return torch.from_numpy(source.arrays["samples"])
+    largest = max(map(count_pixels, source.files))
+    read = partial(read_fitted, form=form) if form else read_image
+    ahead = max(1, min(16, 2**26 // largest))  # so that large photographs fit in memory
+    return in_parallel(lambda file: pil_to_tensor(read(file)), source.files, ahead)
 
 
 def compare_sources(paths: list[Path], flags: argparse.Namespace) -> None:
+    """Against samples, a folder is read as for training; against a folder, whole."""
     import numpy as np
 
     sources, name = [], flags.network or "torchvision"
@@ -366,32 +417,45 @@ def compare_sources(paths: list[Path], flags: argparse.Namespace) -> None:
             sources.append(open_source(path, flags.network))
         except Exception as error:
             raise ValueError(f"cannot use {path}: {error}") from error
-    raw = [source for source in sources if source.statistics is None]
-    net = Inception(name, flags.device) if raw else None
-    features = [net.features(counted(s.images, s.size, "Inception")) for s in raw if net]
-    fitted = (Gaussian(*(v.cpu() for v in fit_gaussian(x.split(1024)))) for x in features)
-    gaussians = [source.statistics or next(fitted) for source in sources]
+    form = sources[0].form or sources[-1].form
+    stored = {i: s.arrays for i, s in enumerate(sources) if s.arrays and not s.form}
+    known = {i: stored_gaussian(arrays, form) for i, arrays in stored.items()}
+    net = cache(partial(Inception, name, flags.device))
+
+    @cache
+    def features(i: int, form: Form | None) -> Tensor:
+        return net().features(counted(images_of(sources[i], form), sources[i].size, "Inception"))
+
+    def gaussian(i: int, form: Form | None) -> Gaussian:
+        return known.get(i) or Gaussian(
+            *(v.cpu() for v in fit_gaussian(features(i, form).split(1024)))
+        )
+
     if len(sources) == 2:
         counts = " against ".join(f"{s.size:,}" if s.size else "an unknown count" for s in sources)
-        print(f"Inception-v3 ({name}), images: {counts}\nFID {gaussian_distance(*gaussians):.3f}")
-    if len(features) == 2:
-        print(f"KID {kernel_distance(features[0], features[1]):.5f}")
+        fid = gaussian_distance(gaussian(0, form), gaussian(1, form))
+        print(f"Inception-v3 ({name}), images: {counts}\nFID {fid:.3f}")
+        if not known:
+            print(f"KID {kernel_distance(features(0, form), features(1, form)):.5f}")
     if flags.save:
+        arrays: dict[str, Any] = {"network": name, "count": sources[0].size}
+        for each in {None, FACES, form} if sources[0].files else {None}:
+            arrays[f"mu{each or ''}"], arrays[f"sigma{each or ''}"] = gaussian(0, each)
         with whole_file(flags.save) as file:
-            mu, sigma = gaussians[0]
-            np.savez(file, mu=mu, sigma=sigma, network=name, count=sources[0].size)
+            np.savez(file, **arrays | stored.get(0, {}))
         print(f"Wrote the statistics of {paths[0]} to {flags.save}")
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="FID and KID of two sets of images.")
     add = parser.add_argument
-    add("real", type=Path, help="a folder of images, a samples.npz or a statistics file")
+    add("real", type=Path, help="a folder of images, a run, a samples.npz or a statistics file")
     add("fake", type=Path, nargs="?", help="the same")
     add("--network", choices=NETWORKS, help="(default: torchvision)")
     add("--save", type=Path, metavar="FILE", help="write REAL's statistics, in pytorch-fid's form")
     add("--device", default=best_device(), help="(default: %(default)s)")
     flags = parser.parse_args(argv)
+    print_any_text()
     if not (flags.fake or flags.save):
         sys.exit("error: give FAKE, or --save FILE")
     if flags.save and (flags.save.exists() or not flags.save.parent.is_dir()):
@@ -407,6 +471,8 @@ def main(argv: list[str] | None = None) -> None:
 FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM"]  # not EPS, which is a program
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm"}
 SUFFIXES |= {".pgm", ".heic", ".avif"}  # the last two are refused by name, not silently left out
+CLUTTER = {"@eadir", "@__thumb", "@recycle", "#recycle", "$recycle.bin"}  # left by NAS and Windows
+MAX_PIXELS = 178_956_970  # Pillow's own limit
 
 
 def counted(items: Iterable[T], total: int, what: str, done: int = 0) -> Iterator[T]:
@@ -446,8 +512,36 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
-def find_files(folder: Path, suffixes: set[str] = SUFFIXES) -> list[Path]:
-    """The images at any depth, without hidden ones, in an order that ignores the nesting."""
+@contextmanager
+def one_writer(folder: Path) -> Iterator[None]:
+    """Raise BlockingIOError if another process is training here. SQLite's lock works on every
+    system, and ends with its process, even under kill -9."""
+    new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    (lock := folder / ".lock").touch()
+    with closing(sqlite3.connect(lock, timeout=0)) as connection:
+        try:
+            connection.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        except sqlite3.OperationalError as error:
+            raise BlockingIOError(f"another process is training there: {error}") from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # a refused command leaves nothing behind
+                lock.unlink()
+                for path in new_folders:
+                    path.rmdir()
+
+
+def print_any_text() -> None:
+    """A name that the terminal's encoding lacks is escaped, and ends no run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def find_files(folder: Path, suffixes: set[str] = SUFFIXES, clutter: bool = False) -> list[Path]:
+    """The images at any depth, in an order that ignores the nesting. Hidden files are left out,
+    and so are thumbnails, wastebaskets and runs' figures, unless `clutter` is asked for."""
 
     def refuse(error: OSError) -> None:
         raise error
@@ -455,6 +549,10 @@ def find_files(folder: Path, suffixes: set[str] = SUFFIXES) -> list[Path]:
     files, seen = [], {folder.resolve()}
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(parent)
+        is_run = {"checkpoint.pt", "log.csv"}.issubset(names)
+        if not clutter and here != folder and (is_run or here.name.lower() in CLUTTER):
+            folders.clear()
+            continue
         for name in sorted(folders):
             if name.startswith(".") or (target := (here / name).resolve()) in seen:
                 folders.remove(name)  # a link may lead back up the tree
@@ -466,22 +564,67 @@ def find_files(folder: Path, suffixes: set[str] = SUFFIXES) -> list[Path]:
     return sorted(files, key=lambda file: (file.name.lower(), str(file)))
 
 
-def read_image(file: Path, least: int | None = None) -> "Image.Image":
-    """Upright RGB, on white where transparent. A JPEG may come smaller, down to `least` pixels."""
-    import numpy as np
-    from PIL import Image, ImageOps
+@contextmanager
+def opened(file: Path) -> Iterator["Image.Image"]:
+    """An image whose header alone has been read. Any fault in it names the file."""
+    from PIL import Image
 
     try:
-        with Image.open(file, formats=FORMATS) as stored:
-            stored.draft(None, (least, least) if least else None)
-            image = ImageOps.exif_transpose(stored)
+        with Image.open(file, formats=FORMATS) as image:
+            yield image
+    except Image.DecompressionBombError:
+        raise ValueError(f"{file} has over {MAX_PIXELS:,} pixels; shrink or remove it") from None
     except Exception as error:
         raise ValueError(f"{file} is not a readable image ({error}); remove it") from error
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-        image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
-    if image.has_transparency_data:
+
+
+def count_pixels(file: Path) -> int:
+    with opened(file) as image:
+        return image.width * image.height
+
+
+def read_image(file: Path, least: int | None = None) -> "Image.Image":
+    """Upright RGB, on white where transparent. A JPEG may come smaller, down to `least` pixels."""
+    from PIL import Image
+
+    with opened(file) as image:
+        image.draft(None, (least, least) if least else None)
+        deep = image.mode[0] in "IF" or ";16" in str(getattr(image, "tile", ""))
+        image.load()
+        orientation = image.getexif().get(0x0112)
+    if deep:
+        image = to_8_bits(image, file)
+    # ImageOps.exif_transpose also rewrites the other tags, and fails on faulty ones.
+    turns = ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270"]
+    turns += ["TRANSVERSE", "ROTATE_90"]
+    if turn := dict(enumerate(turns, start=2)).get(orientation or 1):
+        image = image.transpose(Image.Transpose[turn])
+    if image.mode in ("RGBA", "LA", "PA", "P") or "transparency" in image.info:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def to_8_bits(image: "Image.Image", file: Path) -> "Image.Image":
+    """16 bits are read if they are in use. With fewer, or other numbers, white is unknown."""
+    import numpy as np
+    from PIL import Image
+
+    unscaled = image.mode == "F" or (image.mode == "I" and image.format == "TIFF")
+    values = np.asarray(image)
+    if image.mode[0] == "I":  # grey, which convert() would clip to white
+        clear = values == image.info.get("transparency", -1)
+        image = Image.fromarray(np.where(clear, 255, values // 257).astype(np.uint8))
+    if unscaled or (values.any() and np.asarray(image.convert("RGB")).max() < 64):
+        raise ValueError(f"{file} does not say which value is white; save it with 8 bits a channel")
+    return image
+
+
+def read_fitted(file: Path, form: Form = FACES) -> "Image.Image":
+    """The largest central part of this shape, at this size."""
+    from PIL import Image, ImageOps
+
+    image = read_image(file, least=2 * max(form.width, form.height))
+    return ImageOps.fit(image, (form.width, form.height), Image.Resampling[form.resampling.upper()])
 
 
 def in_parallel(work: Callable[[Any], T], items: Sequence[Any], ahead: int = 256) -> Iterator[T]:

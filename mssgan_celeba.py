@@ -24,6 +24,7 @@ import re
 import shlex
 import signal
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -40,7 +41,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from PIL import ImageOps
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchvision import models
@@ -297,7 +297,7 @@ def compressor() -> nn.Sequential:
 # ---- 3. Baselines and our extensions -------------------------------------------------------------
 # The rows of Table 2:
 #   MGO-GAN   --guide orthogonal             WGAN-GP   --generators 1 --loss wgan-gp
-#   BEGANv3   --generators 1 --loss beganv3  DCGAN     --generators 1 --loss logistic --preset paper
+#   BEGANv3   --generators 1 --loss beganv3  DCGAN     --generators 1 --preset paper
 
 
 class Losses(NamedTuple):
@@ -494,10 +494,10 @@ class Config:
     average: float = flag(0.06, "sample from G averaged over this share of the run", (0.0, 1.0))
 
 
-PAPER = Config(  # section 3.3
+PAPER = Config(  # section 3.3. It names no loss, and under Eq. 3 D wins at once: so -log D
     preset="paper", beta=0.01, noise=100, width=64, batch_size=128, steps=None, epochs=35,
     autoencoder_steps=5000, guide_steps=5000, lr=2e-4, lr_d=2e-4, adam_beta1=0.5, adam_beta2=0.999,
-    loss="jsd", began_gamma=0.5, began_rate=0.001,
+    began_gamma=0.5, began_rate=0.001,
     networks="paper", mixture="uniform", fakes="fresh", temperature=1.0, tied=0.0,
     weight_decay=0.0, cooldown=0.0, penalty=0.0, penalty_every=1, average=0.0,
 )  # fmt: skip
@@ -576,13 +576,16 @@ def to_bytes(images: Tensor) -> Tensor:
 
 def read_square(file: Path) -> np.ndarray:
     """The largest central square, at 64x64: (3, 64, 64) uint8."""
-    square = ImageOps.fit(metrics.read_image(file, least=128), (64, 64))
-    return np.asarray(square).transpose(2, 0, 1)
+    return np.asarray(metrics.read_fitted(file)).transpose(2, 0, 1)
 
 
-def load_data(path: Path | str | None = None, device: str = "cpu") -> Data:
+def load_data(
+    path: Path | str | None = None, device: str = "cpu", stored: Source | None = None
+) -> Data:
     path = Path(path or DEFAULT_DATA).resolve()
     files = metrics.find_files(path)
+    if stored and stored.samples != len(files):  # an older run may have trained on thumbnails
+        files = metrics.find_files(path, clutter=True)
     if not 20 <= len(files) <= MAX_IMAGES:
         raise ValueError(f"need 20 to {MAX_IMAGES:,} images, found {len(files):,}")
     print(f"Reading {len(files):,} images", flush=True)
@@ -598,6 +601,8 @@ def read_attributes(data: Data) -> tuple[list[str], Tensor, Tensor]:
     """The attributes' names, the rows of data.x that have them, and their values, 0 or 1."""
     folder = Path(data.source.path)
     places = [*metrics.find_files(folder, {".txt", ".csv"}), *folder.parent.iterdir()]
+    for above in folder.parents[:2]:  # CelebA has Anno beside Img/img_align_celeba
+        places += above.glob("[Aa]nno/*")
     files = [f for f in places if re.fullmatch(r"list_attr_celeba\.(txt|csv)", f.name.lower())]
     if not files:
         raise ValueError(f"no list_attr_celeba.txt or .csv is in or beside {folder}")
@@ -628,7 +633,7 @@ def read_attributes(data: Data) -> tuple[list[str], Tensor, Tensor]:
 NAME, FORMAT = "mssgan_celeba", 1  # stamped on checkpoints
 LOGGED = ("discriminator", "generator", "guide")  # what train_step returns
 CLUSTERED = 20_000  # images; their codes take 650 MB, and more would not move a centre
-RANKS = int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
+RANKS = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1  # torchrun
 RANK = int(os.environ.get("RANK", 0)) if RANKS > 1 else 0
 
 
@@ -677,29 +682,54 @@ class Run:
     labels: Tensor | None = None  # (N,) your own clustering, if it replaces K-means
 
 
-def train_autoencoder(config: Config, data: Data) -> nn.Sequential:
+def train_autoencoder(config: Config, data: Data, out: Path, saved: dict[str, Any]) -> nn.Module:
+    """The compressor's encoder. It may take minutes, so it has checkpoints too: `saved` is one,
+    or holds only the labels."""
     x = data.x[metrics.shuffled(len(data.x))[:CLUSTERED]]
     torch.manual_seed(config.seed)
-    net, steps = compressor().to(x.device), config.autoencoder_steps
+    net, steps, done = compressor().to(x.device), config.autoencoder_steps, 0
+    optimizer = torch.optim.Adam(net.parameters(), fused=True)
+    if "autoencoder" in saved:
+        net.load_state_dict(saved["autoencoder"])
+        done = saved.get("done", steps)
+    if "optimizer" in saved:
+        optimizer.load_state_dict(saved["optimizer"])
+        torch.set_rng_state(saved["rng"])
+
+    def save() -> float:
+        state = {"script": NAME, "format": FORMAT, "labels": saved.get("labels"), "done": done}
+        state |= {"settings": asdict(config), "data": asdict(data.source)}
+        state |= {"autoencoder": net.state_dict(), "optimizer": optimizer.state_dict()}
+        if RANK == 0:
+            with metrics.whole_file(out / "checkpoint.pt") as file:
+                torch.save(state | {"rng": torch.get_rng_state()}, file)
+        return time.monotonic() + 30
+
     print("Training the autoencoder", flush=True)
-    progress = metrics.counted(range(steps), steps, "Step")
-
-    def error(rows: Tensor) -> Tensor:
-        next(progress)
-        images = pixels(x[rows])
-        return F.mse_loss(net(images), images)
-
-    fit(net, error, len(x), steps)
-    return net
+    with deferred_signals(save) as signals:
+        next_save = save()
+        for step in metrics.counted(range(done, steps), steps, "Step", done):
+            optimizer.param_groups[0]["lr"] = 0.01 * min(
+                (step + 1) / 20, 1 - step / steps
+            )  # as in fit
+            images = pixels(x[torch.randint(len(x), (128,), device=x.device)])
+            descend(optimizer, F.mse_loss(net(images), images))
+            done = step + 1
+            stopping = bool(signals)
+            if stopping or done == steps or time.monotonic() > next_save:
+                next_save = save()
+            if stopping:
+                raise KeyboardInterrupt
+    return net[0].requires_grad_(False)
 
 
 def new_run(
     config: Config, data: Data, out: Path | str, labels: Tensor | None = None,
-    autoencoder: nn.Sequential | None = None,
+    saved: dict[str, Any] | None = None,
 ) -> Run:  # fmt: skip
     """Build the model and do the offline step. `labels`, (N,), may give your own subspaces.
 
-    The autoencoder may take minutes, so it is saved at once, and --resume hands it back.
+    `saved` is this folder's checkpoint, if the run was stopped before it had a model.
     """
     if (12 if config.generators == "auto" else int(config.generators)) * config.width**2 > 2**17:
         fail("the networks would need too much memory; keep --generators x --width^2 under 2^17")
@@ -708,14 +738,9 @@ def new_run(
     labels = None if own_labels is None else own_labels[rows]
     if labels is not None and config.guide == "orthogonal":
         fail("MGO-GAN has no subspaces; leave out your labels, or use the classifier")
-    if autoencoder is None:
-        autoencoder = train_autoencoder(config, data)
-        saved = {"script": NAME, "format": FORMAT, "autoencoder": autoencoder.state_dict()}
-        saved |= {"settings": asdict(config), "data": asdict(data.source), "labels": own_labels}
-        if RANK == 0:
-            with metrics.whole_file(unused_folder(out) / "checkpoint.pt") as file:
-                torch.save(saved, file)
-    encoder = autoencoder[0].requires_grad_(False)
+    if saved is None and RANK == 0:
+        unused_folder(out)
+    encoder = train_autoencoder(config, data, Path(out), saved or {"labels": own_labels})
     codes = encode(encoder, data.x[rows])
     k, silhouettes = count_generators(config, codes, labels, most=12)
     if RANKS > 1:  # rounding may have made another rank choose another K
@@ -871,14 +896,15 @@ def take_steps(run: Run, take_step: Callable[[], Tensor], save_every: int | None
     # Once glibc has freed a block this large, it keeps smaller ones between steps for reuse.
     torch.empty(30_000_000, dtype=torch.uint8)
     start = time.monotonic() - run.seconds.get("training", 0)
-    with deferred_signals() as signals, shared_gradients(run.model):
+    with deferred_signals(partial(save_run, run)) as signals, shared_gradients(run.model):
         next_save = save_run(run) if RANK == 0 else math.inf
         for step in metrics.counted(
             range(run.step + 1, run.steps + 1), run.steps, "Step", run.step
         ):
             take_step()
             if RANK == 0 and (step in previews or step == run.steps):
-                preview(run)
+                with suppress(PermissionError):  # on Windows, a file that is open elsewhere
+                    preview(run)
             run.seconds["training"] = time.monotonic() - start
             due = step % save_every == 0 if save_every else time.monotonic() > next_save
             stopping = torch.tensor(len(signals))
@@ -1016,16 +1042,18 @@ def study_attributes(model: MSSGAN, data: Data, seed: int) -> dict[str, Any]:
 
     chosen = metrics.shuffled(len(rows))[:5000]
     x, y = features(data.x[rows[chosen]]), values[chosen].to(data.x.device)
-    mean, seen = x.mean(dim=0), len(x) * 4 // 5
+    seen = len(x) * 4 // 5
+    mean = x[:seen].mean(dim=0)
     x = x - mean
     torch.manual_seed(0)
     layer = nn.Linear(2048, 40).to(x.device)
+    layer.bias.data = y[:seen].mean(dim=0).logit(eps=0.01)  # it starts from the majority guess
 
-    def loss(rows: Tensor) -> Tensor:  # dropout, since there are few faces for 2048 features
-        return F.binary_cross_entropy_with_logits(layer(F.dropout(x[rows], 0.7) / 10), y[rows])
+    def loss(rows: Tensor) -> Tensor:  # dropout and decay, as faces are few for 2048 features
+        error = F.binary_cross_entropy_with_logits(layer(F.dropout(x[rows], 0.7) / 10), y[rows])
+        return error + layer.weight.square().sum() / (40 * seen)
 
     fit(layer, loss, seen, steps=1000)
-    layer.requires_grad_(False)
     each = min(1000, len(x))
     fakes = generate(model, torch.arange(model.k).repeat(each), torch.Generator().manual_seed(seed))
     made = layer((features(fakes) - mean) / 10).sigmoid().view(each, model.k, 40).mean(dim=0)
@@ -1105,12 +1133,14 @@ def plot_results(run: Run, data: Data, scores: dict[str, Any]) -> None:
             ax.figure.colorbar(cells, label="share (%)")
 
 
-def report_generators(run: Run, generators: list[dict]) -> None:
-    """Say how each generator did, and plot how their number was chosen."""
+def report_generators(generators: list[dict]) -> None:
     for i, row in enumerate(generators):
         warning = f". WARNING: it {row['fault']}" if row["fault"] else ""
         inside = f"{row['inside']:.1%} inside its subspace"
         print(f"Generator {i}: {row['share']:.1%} of the samples, {inside}{warning}")
+
+
+def plot_choice_of_k(run: Run) -> None:
     if run.silhouettes:
         with figure(run, "choice_of_k.png", (6, 3.5)) as ax:
             ax.plot(list(run.silhouettes), list(run.silhouettes.values()), "o-", color=COLORS[0])
@@ -1123,20 +1153,26 @@ def report_generators(run: Run, generators: list[dict]) -> None:
 
 def execute(options: Options, given: dict[str, Any]) -> None:
     """Start, resume, score or sample a run. `given` holds the settings that were typed."""
-    with ranks(options):
+    if options.sample or options.evaluate:
+        if RANKS > 1:
+            fail("--sample and --evaluate use one process; run them without torchrun")
+        run = reopen(options, given)
+        seed = given.get("seed", run.settings.seed)
         if options.sample:
-            run = reopen(options, given)
-            return save_samples(run, options.sample, given.get("seed", run.settings.seed))
+            return save_samples(run, options.sample, seed)
+        return finish(run, open_faces(options, run.data), options, seed)
+    with ranks(options, None if options.resume else options.data or DEFAULT_DATA):
         run, data = open_run(options, given)
-        if not options.evaluate:
-            train(run, data, options.checkpoint_every, options.eager)
-    if RANK == 0:
-        finish(run, data, options, given.get("seed", run.settings.seed))
+        train(run, data, options.checkpoint_every, options.eager)
+        if RANK == 0:
+            finish(run, data, options, run.settings.seed)
 
 
 def finish(run: Run, data: Data, options: Options, seed: int) -> None:
     scores = score(run, partial(evaluate, run, data, options), seed)
-    report_generators(run, scores["generators"])
+    report_generators(scores["generators"])
+    save_scores(run, scores)
+    plot_choice_of_k(run)
     plot_results(run, data, scores)
     print(f"Checkpoint, scores and figures are in {run.out}")
 
@@ -1146,14 +1182,11 @@ def open_run(options: Options, given: dict[str, Any]) -> tuple[Run, Data]:
     saved = read_checkpoint(options.out) if options.resume else {}
     if "autoencoder" in saved:
         config = agree(saved["settings"], given, True, saved["data"].samples)
-        data, autoencoder = open_faces(options, saved["data"]), compressor().to(options.device)
-        autoencoder.load_state_dict(saved["autoencoder"])
-        return new_run(config, data, options.out, saved.get("labels"), autoencoder), data
-    if options.resume or options.evaluate:
+        data = open_faces(options, saved["data"])
+        return new_run(config, data, options.out, saved.get("labels"), saved), data
+    if options.resume:
         run = reopen(options, given)
         return run, open_faces(options, run.data)
-    if options.out.resolve().is_relative_to(Path(options.data or DEFAULT_DATA).resolve()):
-        fail("the run's pictures would join the data; choose an --out outside --data")
     data = open_faces(options, None)
     return new_run(configure(**given), data, options.out), data
 
@@ -1177,19 +1210,20 @@ def save_samples(run: Run, count: int, seed: int) -> None:
 
 
 @contextmanager
-def ranks(options: Options) -> Iterator[None]:
-    """Under torchrun, join the other processes. Only rank 0 prints."""
-    if RANKS == 1:
+def ranks(options: Options, data: str | None) -> Iterator[None]:
+    """Hold the run's folder and, under torchrun, join the other processes. Only rank 0 prints."""
+    if data and options.out.resolve().is_relative_to(Path(data).resolve()):
+        fail(f"{data} is only read; choose an --out outside it")
+    with ExitStack() as stack:
+        if RANK == 0:
+            stack.enter_context(metrics.one_writer(options.out))
+        else:
+            stack.enter_context(redirect_stdout(io.StringIO()))
+        if RANKS > 1:
+            on_cuda = options.device.startswith("cuda")
+            dist.init_process_group("cpu:gloo,cuda:nccl" if on_cuda else "gloo")
+            stack.callback(dist.destroy_process_group)
         yield
-        return
-    if options.sample or options.evaluate:
-        fail("--sample and --evaluate use one process; run them without torchrun")
-    dist.init_process_group("cpu:gloo,cuda:nccl" if options.device.startswith("cuda") else "gloo")
-    try:
-        with redirect_stdout(io.StringIO() if RANK else sys.stdout):
-            yield
-    finally:
-        dist.destroy_process_group()
 
 
 # ---- 10. Plumbing: the same in every script, and safe to skip ------------------------------------
@@ -1272,16 +1306,31 @@ def check_finite(tensors: list[Tensor], step: int) -> None:
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM in a list, so that a step is never cut in half."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    handlers = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
+def on_stop(handler: Callable[..., Any]) -> Iterator[None]:
+    """Call the handler on Ctrl-C, on SIGTERM and, unless under nohup, when the terminal closes."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():  # only it receives signals
+        numbers.clear()
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
-        yield received
+        yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        for number, usual in before.items():
+            signal.signal(number, usual)
+
+
+@contextmanager
+def deferred_signals(save: Callable[[], object]) -> Iterator[list[int]]:
+    """Collect requests to stop in a list, so that a step is never cut in half."""
+    received: list[int] = []
+    with on_stop(lambda number, _: received.append(number)):
+        try:
+            yield received
+        except OSError:  # such as a closed pipe, which also comes between two steps
+            save()
+            raise
 
 
 def unused_folder(out: Path | str) -> Path:
@@ -1299,7 +1348,7 @@ def save_run(run: Run) -> float:
     saved["optimizers"] = [optimizer.state_dict() for optimizer in run.optimizers]
     with metrics.whole_file(saved.pop("out") / "checkpoint.pt") as file:
         torch.save({"script": NAME, "format": FORMAT} | saved, file)
-    with metrics.whole_file(run.out / "log.csv") as file:
+    with suppress(PermissionError), metrics.whole_file(run.out / "log.csv") as file:
         rows: list[Any] = [["step", *LOGGED], *run.log]
         file.writelines((",".join(map(str, row)) + "\n").encode() for row in rows)
     now = time.monotonic()
@@ -1363,38 +1412,48 @@ def open_data(options: Options, stored: Source | None = None) -> Data:
     if stored is None:
         unused_folder(options.out)  # before a long wait
     with explained(f"cannot use {path or 'the default'} as --data", f"It takes {DATA_HELP}"):
-        data = load_data(path, options.device)
+        data = load_data(path, options.device, stored)
+    data.source.name = data.source.name.encode(errors="replace").decode()  # a name in any bytes
     if stored:
         if data.source.checksum != stored.checksum:
-            fail(f"{path} is not the data of this run; give --data a copy of {stored.path}")
+            remedy = "name an unchanged copy with --data, or start a new run"
+            fail(f"the data in {path} differs from what this run began with; {remedy}")
         stored.path = data.source.path
     print(f"Data: {data.source.name}; {data.source.samples:,} samples on {options.device}")
     return data
 
 
 def score(run: Run, scorer: Callable[[int], dict[str, Any]], seed: int) -> dict[str, Any]:
-    """Score the run, write metrics.json and losses.png, and print the scores."""
+    """Score the run, and print the scores."""
     print("Scoring", flush=True)
     start = time.monotonic()
     scores: dict[str, Any] = {"seed": seed, **scorer(seed)}
     run.seconds["scoring"] = time.monotonic() - start
-    facts = ("settings", "data", "step", "steps", "seconds", "classifier_accuracy", "silhouettes")
-    summary = {name: vars(run)[name] for name in facts if vars(run).get(name) is not None}
-    summary |= {"device": next(run.model.parameters()).device.type, "scores": scores}
-    with metrics.whole_file(run.out / "metrics.json") as file:
-        file.write(json.dumps(summary, indent=1, default=asdict).encode())
     print(scores["method"])
     if "model" in scores:
         print(f"{'':16}{'model':>12}{'real':>12}")
         for name, value in scores["model"].items():
             if isinstance(value, int | float):  # lists are left to metrics.json
                 print(f"{name:16}{value:12.4g}{scores['real'][name]:12.4g}")
+    return scores
+
+
+def save_scores(run: Run, scores: dict[str, Any]) -> None:
+    """Write metrics.json, which keeps all earlier scores, and losses.png."""
+    facts = ("settings", "data", "step", "steps", "seconds", "classifier_accuracy", "silhouettes")
+    summary = {name: vars(run)[name] for name in facts if vars(run).get(name) is not None}
+    summary |= {"device": next(run.model.parameters()).device.type, "scores": scores}
+    with suppress(FileNotFoundError, ValueError, KeyError):  # none yet, or no longer ours
+        before = json.loads((run.out / "metrics.json").read_bytes())
+        last = {"step": before["step"], "scores": before["scores"]}
+        summary["earlier"] = [*before.get("earlier", []), last]
+    with metrics.whole_file(run.out / "metrics.json") as file:
+        file.write(json.dumps(summary, indent=1, default=asdict).encode())
     steps, *losses = np.array(run.log).reshape(-1, 1 + len(LOGGED)).T
     with figure(run, "losses.png", (3.2 * len(LOGGED), 3), panels=len(LOGGED)) as axes:
         for ax, name, values in zip(axes, LOGGED, losses, strict=True):
             ax.plot(steps, values)
             ax.set(title=f"{name} loss", xlabel="step")
-    return scores
 
 
 @contextmanager
@@ -1460,21 +1519,22 @@ def parse_flags(argv: list[str] | None) -> tuple[Options, dict[str, Any]]:
 
 def main(argv: list[str] | None = None) -> None:
     options = Options()
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    metrics.print_any_text()
     try:
-        options, given = parse_flags(argv)
-        execute(options, given)
+        with on_stop(signal.default_int_handler):
+            options, given = parse_flags(argv)
+            execute(options, given)
     except Refusal as refusal:
         sys.exit(f"error: {refusal}")
-    except KeyboardInterrupt:
+    except BlockingIOError as error:
+        sys.exit(f"error: cannot use {options.out}: {error}; wait for it, or choose another --out")
+    except (KeyboardInterrupt, BrokenPipeError):
         if not (options.out / "checkpoint.pt").exists():
             sys.exit("\nStopped before training began: there is nothing to resume.")
         sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(options.out))}")
     except OSError as error:
         remedy = "make room or fix --out. Saved work is whole"
         sys.exit(f"error: cannot write to {options.out} ({error}); {remedy}")
-    finally:
-        signal.signal(signal.SIGTERM, handler)
 
 
 if __name__ == "__main__":

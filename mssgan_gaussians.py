@@ -18,9 +18,11 @@ import argparse
 import json
 import math
 import os
+import re
 import shlex
 import signal
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -286,7 +288,7 @@ PAPER = Config(  # section 3.2
     networks="paper", mixture="uniform", start="origin", cooldown=0.0, penalty=0.0, penalty_every=1,
 )  # fmt: skip
 HELP_NOTES = "A * marks what the paper leaves open."
-DATA_HELP = "ring, grid, or an .npy file of N x 2 points; without it, the ring"
+DATA_HELP = "ring, grid, or an .npy or .csv file of N x 2 points; without it, the ring"
 
 
 def configure(**given: Any) -> Config:
@@ -337,19 +339,53 @@ class Data(NamedTuple):
     source: Source
 
 
-def load_data(path: Path | str | None = None, device: str = "cpu") -> Data:
+def read_csv(path: str) -> np.ndarray:
+    """Two columns, under a header or none."""
+    if os.path.getsize(path) > 2**30:
+        raise ValueError("a .csv is limited to 1 GiB; save fewer points")
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        lines = [line for line in file if line.strip(', \t\n"')]
+    if not lines or any(mark in lines[-1] for mark in ";\t\0") or "," not in lines[-1]:
+        raise ValueError(
+            "need UTF-8 text with commas between x and y, not semicolons, tabs or spaces"
+        )
+    named = not re.match(r'[\s"]*([-+.\d,]|nan|inf\b)', lines[0], re.IGNORECASE)
+    numbered = lines[0].strip() == "0,1" and "." in lines[-1]  # as pandas heads unnamed columns
+    return np.loadtxt(lines, delimiter=",", quotechar='"', skiprows=int(named or numbered), ndmin=2)
+
+
+def refuse_outliers(points: np.ndarray) -> None:
+    """A few far values, such as -9999 for "missing", would set the scale and take a generator."""
+    for values in points.T:
+        distances = abs(values - np.median(values))
+        distinct = np.unique(distances)
+        usual = distinct[-min(20, (len(distinct) + 1) // 2)]
+        if distinct[-1] > 10 * usual:
+            row = distances.argmax()
+            raise ValueError(f"point {row + 1:,}, {points[row].tolist()}, is an outlier; remove it")
+
+
+def load_data(
+    path: Path | str | None = None, device: str = "cpu", stored: Source | None = None
+) -> Data:
+    """A `stored` run goes on with the points that it began with, whatever they are."""
     name = place = str(path or "ring")
     if name in MODES:  # section 3.2; RandomState gives the same points in every NumPy
         rng, modes = np.random.RandomState(0), MODES[name]
         points = rng.normal(modes[rng.randint(len(modes), size=500_000)], SIGMA).round(6)
     else:
         name, place = Path(name).name, str(Path(name).resolve())
-        points = np.lib.format.open_memmap(place, mode="r")  # so far, only the header is read
+        if name.lower().endswith(".csv"):
+            points = read_csv(place)
+        else:
+            points = np.lib.format.open_memmap(place, mode="r")  # so far, only the header is read
         if points.shape[1:] != (2,) or not 20 <= len(points) <= 1e7 or np.iscomplexobj(points):
             raise ValueError(f"need 20 to 10 million real points as N x 2, not {points.shape}")
         points = np.array(points, np.float64, order="C")
         if not (abs(points) < 1e100).all() or (points == points[0]).all():
             raise ValueError("the points must be finite, below 1e100 and not all the same")
+        if stored is None:
+            refuse_outliers(points)
     # One scale keeps distances true. Axes over ten times apart are taken to be in different units.
     origin, scale = points.mean(axis=0), (points - points[0]).std(axis=0)
     if not 0 < scale.min() < scale.max() / 10:
@@ -507,14 +543,15 @@ def train(run: Run, data: Data, save_every: int | None = None, eager: bool = Fal
     take_step = stepper(run, data, eager)
     previews = {round(run.steps * (i / 30) ** 2 + 5, -1) for i in range(30)}  # dense at first
     start = time.monotonic() - run.seconds.get("training", 0)
-    with deferred_signals() as signals:
+    with deferred_signals(partial(save_run, run)) as signals:
         next_save = save_run(run)
         for step in metrics.counted(
             range(run.step + 1, run.steps + 1), run.steps, "Step", run.step
         ):
             take_step()
             if step in previews or step == run.steps:
-                preview(run)
+                with suppress(PermissionError):  # on Windows, a file that is open elsewhere
+                    preview(run)
             run.seconds["training"] = time.monotonic() - start
             due = step % save_every == 0 if save_every else time.monotonic() > next_save
             stopping = bool(signals)
@@ -600,15 +637,16 @@ def mode_scores(points: np.ndarray, modes: np.ndarray, shares: np.ndarray) -> di
     """Score (N, 2) points against known modes, whose true shares are given."""
     distances, nearest = torch.cdist(torch.from_numpy(points), torch.from_numpy(modes)).min(dim=1)
     hits = nearest[distances < 3 * SIGMA]
-    found, divergence = 0, None
-    if len(hits):
-        found, divergence = metrics.mode_coverage(hits, torch.tensor(shares))
+    divergence = metrics.mode_coverage(hits, torch.tensor(shares)).reverse_kl if len(hits) else None
+    # A mode is found if it has a tenth of its share: a few strays would leave it looking empty.
+    due = len(points) * shares / shares.sum()
+    found = np.flatnonzero(hits.bincount(minlength=len(modes)).numpy() >= due / 10).tolist()
     # Shrunken modes would win on `within_3_sigma`. So also give the spread of each mode found:
     # its points' median distance from it, over a true Gaussian's.
     true_median = SIGMA * math.sqrt(2 * math.log(2))
-    spreads = {int(m): float(distances[nearest == m].median()) / true_median for m in hits.unique()}
+    spreads = {m: float(distances[nearest == m].median()) / true_median for m in found}
     return {
-        "modes": found,
+        "modes": len(found),
         "within_3_sigma": len(hits) / len(points),
         "reverse_kl": divergence,
         "least_spread": min(spreads.values(), default=None),
@@ -707,12 +745,14 @@ def animate(runs: dict[str, Run], xlim: Any, ylim: Any, path: Path) -> None:
         first.save(file, "gif", save_all=True, append_images=rest, duration=durations, loop=0)
 
 
-def report_generators(run: Run, generators: list[dict]) -> None:
-    """Say how each generator did, and plot how their number was chosen."""
+def report_generators(generators: list[dict]) -> None:
     for i, row in enumerate(generators):
         warning = f". WARNING: it {row['fault']}" if row["fault"] else ""
         inside = f"{row['inside']:.1%} inside its subspace"
         print(f"Generator {i}: {row['share']:.1%} of the samples, {inside}{warning}")
+
+
+def plot_choice_of_k(run: Run) -> None:
     if run.silhouettes:
         with figure(run, "choice_of_k.png", (6, 3.5)) as ax:
             ax.plot(list(run.silhouettes), list(run.silhouettes.values()), "o-", color=COLORS[0])
@@ -725,19 +765,28 @@ def report_generators(run: Run, generators: list[dict]) -> None:
 
 def execute(options: Options, given: dict[str, Any]) -> None:
     """Start, resume, score or sample a run. `given` holds the settings that were typed."""
-    if options.resume or options.evaluate or options.sample:
+    if options.sample or options.evaluate:
         run = reopen(options, given)
+        seed = given.get("seed", run.settings.seed)
         if options.sample:
-            return save_samples(run, options.sample, given.get("seed", run.settings.seed))
-        data = open_data(options, run.data)
-    else:
-        data = open_data(options)
-        run = new_run(configure(**given), data, options.out)
-    if not options.evaluate:
+            return save_samples(run, options.sample, seed)
+        return finish(run, open_data(options, run.data), seed)
+    with metrics.one_writer(options.out):
+        if options.resume:
+            run = reopen(options, given)
+            data = open_data(options, run.data)
+        else:
+            data = open_data(options)
+            run = new_run(configure(**given), data, options.out)
         train(run, data, options.checkpoint_every, options.eager)
-    seed = given.get("seed", run.settings.seed)
+        finish(run, data, run.settings.seed)
+
+
+def finish(run: Run, data: Data, seed: int) -> None:
     scores = score(run, partial(evaluate, run, data), seed)
-    report_generators(run, scores["generators"])
+    report_generators(scores["generators"])
+    save_scores(run, scores)
+    plot_choice_of_k(run)
     plot_results(run, data)
     print(f"Checkpoint, scores and figures are in {run.out}")
 
@@ -835,16 +884,31 @@ def check_finite(tensors: list[Tensor], step: int) -> None:
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM in a list, so that a step is never cut in half."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    handlers = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
+def on_stop(handler: Callable[..., Any]) -> Iterator[None]:
+    """Call the handler on Ctrl-C, on SIGTERM and, unless under nohup, when the terminal closes."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():  # only it receives signals
+        numbers.clear()
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
-        yield received
+        yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        for number, usual in before.items():
+            signal.signal(number, usual)
+
+
+@contextmanager
+def deferred_signals(save: Callable[[], object]) -> Iterator[list[int]]:
+    """Collect requests to stop in a list, so that a step is never cut in half."""
+    received: list[int] = []
+    with on_stop(lambda number, _: received.append(number)):
+        try:
+            yield received
+        except OSError:  # such as a closed pipe, which also comes between two steps
+            save()
+            raise
 
 
 def unused_folder(out: Path | str) -> Path:
@@ -862,7 +926,7 @@ def save_run(run: Run) -> float:
     saved["optimizers"] = [optimizer.state_dict() for optimizer in run.optimizers]
     with metrics.whole_file(saved.pop("out") / "checkpoint.pt") as file:
         torch.save({"script": NAME, "format": FORMAT} | saved, file)
-    with metrics.whole_file(run.out / "log.csv") as file:
+    with suppress(PermissionError), metrics.whole_file(run.out / "log.csv") as file:
         rows: list[Any] = [["step", *LOGGED], *run.log]
         file.writelines((",".join(map(str, row)) + "\n").encode() for row in rows)
     now = time.monotonic()
@@ -926,38 +990,48 @@ def open_data(options: Options, stored: Source | None = None) -> Data:
     if stored is None:
         unused_folder(options.out)  # before a long wait
     with explained(f"cannot use {path or 'the default'} as --data", f"It takes {DATA_HELP}"):
-        data = load_data(path, options.device)
+        data = load_data(path, options.device, stored)
+    data.source.name = data.source.name.encode(errors="replace").decode()  # a name in any bytes
     if stored:
         if data.source.checksum != stored.checksum:
-            fail(f"{path} is not the data of this run; give --data a copy of {stored.path}")
+            remedy = "name an unchanged copy with --data, or start a new run"
+            fail(f"the data in {path} differs from what this run began with; {remedy}")
         stored.path = data.source.path
     print(f"Data: {data.source.name}; {data.source.samples:,} samples on {options.device}")
     return data
 
 
 def score(run: Run, scorer: Callable[[int], dict[str, Any]], seed: int) -> dict[str, Any]:
-    """Score the run, write metrics.json and losses.png, and print the scores."""
+    """Score the run, and print the scores."""
     print("Scoring", flush=True)
     start = time.monotonic()
     scores: dict[str, Any] = {"seed": seed, **scorer(seed)}
     run.seconds["scoring"] = time.monotonic() - start
-    facts = ("settings", "data", "step", "steps", "seconds", "classifier_accuracy", "silhouettes")
-    summary = {name: vars(run)[name] for name in facts if vars(run).get(name) is not None}
-    summary |= {"device": next(run.model.parameters()).device.type, "scores": scores}
-    with metrics.whole_file(run.out / "metrics.json") as file:
-        file.write(json.dumps(summary, indent=1, default=asdict).encode())
     print(scores["method"])
     if "model" in scores:
         print(f"{'':16}{'model':>12}{'real':>12}")
         for name, value in scores["model"].items():
             if isinstance(value, int | float):  # lists are left to metrics.json
                 print(f"{name:16}{value:12.4g}{scores['real'][name]:12.4g}")
+    return scores
+
+
+def save_scores(run: Run, scores: dict[str, Any]) -> None:
+    """Write metrics.json, which keeps all earlier scores, and losses.png."""
+    facts = ("settings", "data", "step", "steps", "seconds", "classifier_accuracy", "silhouettes")
+    summary = {name: vars(run)[name] for name in facts if vars(run).get(name) is not None}
+    summary |= {"device": next(run.model.parameters()).device.type, "scores": scores}
+    with suppress(FileNotFoundError, ValueError, KeyError):  # none yet, or no longer ours
+        before = json.loads((run.out / "metrics.json").read_bytes())
+        last = {"step": before["step"], "scores": before["scores"]}
+        summary["earlier"] = [*before.get("earlier", []), last]
+    with metrics.whole_file(run.out / "metrics.json") as file:
+        file.write(json.dumps(summary, indent=1, default=asdict).encode())
     steps, *losses = np.array(run.log).reshape(-1, 1 + len(LOGGED)).T
     with figure(run, "losses.png", (3.2 * len(LOGGED), 3), panels=len(LOGGED)) as axes:
         for ax, name, values in zip(axes, LOGGED, losses, strict=True):
             ax.plot(steps, values)
             ax.set(title=f"{name} loss", xlabel="step")
-    return scores
 
 
 @contextmanager
@@ -1023,21 +1097,22 @@ def parse_flags(argv: list[str] | None) -> tuple[Options, dict[str, Any]]:
 
 def main(argv: list[str] | None = None) -> None:
     options = Options()
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    metrics.print_any_text()
     try:
-        options, given = parse_flags(argv)
-        execute(options, given)
+        with on_stop(signal.default_int_handler):
+            options, given = parse_flags(argv)
+            execute(options, given)
     except Refusal as refusal:
         sys.exit(f"error: {refusal}")
-    except KeyboardInterrupt:
+    except BlockingIOError as error:
+        sys.exit(f"error: cannot use {options.out}: {error}; wait for it, or choose another --out")
+    except (KeyboardInterrupt, BrokenPipeError):
         if not (options.out / "checkpoint.pt").exists():
             sys.exit("\nStopped before training began: there is nothing to resume.")
         sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(options.out))}")
     except OSError as error:
         remedy = "make room or fix --out. Saved work is whole"
         sys.exit(f"error: cannot write to {options.out} ({error}); {remedy}")
-    finally:
-        signal.signal(signal.SIGTERM, handler)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ import shlex
 import signal
 import socket
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -533,7 +534,7 @@ def read_idx(folder: Path, kind: str) -> np.ndarray | None:
         if len(raw) > MAX_BYTES or raw[:3] != b"\0\0\x08":  # 8 is IDX's code for uint8
             raise ValueError(f"{file} is not an IDX file of uint8 under 1 GiB")
         if before and before != raw:
-            raise ValueError(f"{files[0]} and {file} differ; name the folder of one of them")
+            raise ValueError(f"{files[0]} and {file} differ; give --data a folder with only one")
     if not files:
         return None
     shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
@@ -543,7 +544,7 @@ def read_idx(folder: Path, kind: str) -> np.ndarray | None:
     return values.reshape(shape)
 
 
-def to_uint8(images: np.ndarray) -> Tensor:
+def to_uint8(images: np.ndarray, strict: bool = True) -> Tensor:
     """28x28 images, channels first, last or absent, in any usual range -> (N, C, 28, 28)."""
     if images.shape[1:] in [(28, 28, 1), (28, 28, 3)]:
         images = images.transpose(0, 3, 1, 2)
@@ -552,28 +553,42 @@ def to_uint8(images: np.ndarray) -> Tensor:
     least, most = float(images.min()), float(images.max())
     for low, high in [(0, 1), (-1, 1), (0, 255)]:
         if low - 1e-3 <= least and most <= high + 1e-3:
+            if strict and (most < high / 4 or (low < 0 and least > low / 2)):
+                break  # they barely use this range, so they were meant for another
             if images.dtype != np.uint8 or high != 255:
                 images = ((images.astype(np.float32) - low) * (255 / (high - low))).round()
             return torch.from_numpy(images.astype(np.uint8, "C")).view(len(images), -1, 28, 28)
     raise ValueError(f"pixels span {least:g} to {most:g}; scale them to 0..255, 0..1 or -1..1")
 
 
-def load_data(path: Path | str | None = None, device: str = "cpu") -> Data:
+def load_data(
+    path: Path | str | None = None, device: str = "cpu", stored: Source | None = None
+) -> Data:
+    """A `stored` run goes on with the pixels that it began with, however faint."""
     path = Path(path or download_mnist()).resolve()
     if path.is_dir():
         images, labels = read_idx(path, "images"), read_idx(path, "labels")
+    elif path.suffix.lower() == ".npy":
+        raise ValueError('convert it: numpy.savez("digits.npz", images=numpy.load(FILE))')
     else:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             if archive.zip and sum(f.file_size for f in archive.zip.infolist()) > MAX_BYTES:
                 raise ValueError("it unpacks to over 1 GiB; save uint8 pixels, or fewer images")
-            images, labels = archive.get("images"), archive.get("labels")
+            keras = "images" not in archive
+            images = archive.get("x_train" if keras else "images")
+            labels = archive.get("y_train" if keras else "labels")
     if images is None:
-        raise ValueError("found no train-images-idx3-ubyte file, and no array called `images`")
-    x = to_uint8(images)
+        raise ValueError(
+            "found no array called `images` or `x_train`, and no train-images-idx3-ubyte file "
+            "(for EMNIST, save torchvision's EMNIST(...).data.mT as `images`)"
+        )
+    x = to_uint8(images, strict=stored is None)
     name = "5,000 bundled digits, not full MNIST" if path == BUNDLED else "/".join(path.parts[-2:])
     source = Source(name, str(path), len(x), zlib.crc32(x.numpy().data))
     if labels is None:
         return Data(x.to(device), None, [], source)
+    if labels.ndim == 2 and len(labels) == len(x) and labels.shape[1] > 1:  # one-hot
+        labels = labels.argmax(axis=1)
     classes, index = np.unique(labels.ravel(), return_inverse=True)
     if len(index) != len(x) or len(classes) > 1000:
         raise ValueError(f"need one label for each of {len(x)} images, of at most 1,000 classes")
@@ -769,14 +784,15 @@ def train(run: Run, data: Data, save_every: int | None = None, eager: bool = Fal
     take_step = stepper(run, data, eager)
     previews = {round(run.steps * (i / 30) ** 2 + 5, -1) for i in range(30)}  # dense at first
     start = time.monotonic() - run.seconds.get("training", 0)
-    with deferred_signals() as signals:
+    with deferred_signals(partial(save_run, run)) as signals:
         next_save = save_run(run)
         for step in metrics.counted(
             range(run.step + 1, run.steps + 1), run.steps, "Step", run.step
         ):
             take_step()
             if step in previews or step == run.steps:
-                preview(run)
+                with suppress(PermissionError):  # on Windows, a file that is open elsewhere
+                    preview(run)
             run.seconds["training"] = time.monotonic() - start
             due = step % save_every == 0 if save_every else time.monotonic() > next_save
             stopping = bool(signals)
@@ -960,12 +976,14 @@ def plot_results(run: Run, data: Data, scores: dict[str, Any]) -> None:
             ax.legend(loc="lower right", ncols=2, bbox_to_anchor=(1, 1))
 
 
-def report_generators(run: Run, generators: list[dict]) -> None:
-    """Say how each generator did, and plot how their number was chosen."""
+def report_generators(generators: list[dict]) -> None:
     for i, row in enumerate(generators):
         warning = f". WARNING: it {row['fault']}" if row["fault"] else ""
         inside = f"{row['inside']:.1%} inside its subspace"
         print(f"Generator {i}: {row['share']:.1%} of the samples, {inside}{warning}")
+
+
+def plot_choice_of_k(run: Run) -> None:
     if run.silhouettes:
         with figure(run, "choice_of_k.png", (6, 3.5)) as ax:
             ax.plot(list(run.silhouettes), list(run.silhouettes.values()), "o-", color=COLORS[0])
@@ -978,19 +996,28 @@ def report_generators(run: Run, generators: list[dict]) -> None:
 
 def execute(options: Options, given: dict[str, Any]) -> None:
     """Start, resume, score or sample a run. `given` holds the settings that were typed."""
-    if options.resume or options.evaluate or options.sample:
+    if options.sample or options.evaluate:
         run = reopen(options, given)
+        seed = given.get("seed", run.settings.seed)
         if options.sample:
-            return save_samples(run, options.sample, given.get("seed", run.settings.seed))
-        data = open_data(options, run.data)
-    else:
-        data = open_data(options)
-        run = new_run(configure(**given), data, options.out)
-    if not options.evaluate:
+            return save_samples(run, options.sample, seed)
+        return finish(run, open_data(options, run.data), seed)
+    with metrics.one_writer(options.out):
+        if options.resume:
+            run = reopen(options, given)
+            data = open_data(options, run.data)
+        else:
+            data = open_data(options)
+            run = new_run(configure(**given), data, options.out)
         train(run, data, options.checkpoint_every, options.eager)
-    seed = given.get("seed", run.settings.seed)
+        finish(run, data, run.settings.seed)
+
+
+def finish(run: Run, data: Data, seed: int) -> None:
     scores = score(run, partial(evaluate, run, data), seed)
-    report_generators(run, scores["generators"])
+    report_generators(scores["generators"])
+    save_scores(run, scores)
+    plot_choice_of_k(run)
     plot_results(run, data, scores)
     print(f"Checkpoint, scores and figures are in {run.out}")
 
@@ -1085,16 +1112,31 @@ def check_finite(tensors: list[Tensor], step: int) -> None:
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM in a list, so that a step is never cut in half."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    handlers = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
+def on_stop(handler: Callable[..., Any]) -> Iterator[None]:
+    """Call the handler on Ctrl-C, on SIGTERM and, unless under nohup, when the terminal closes."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():  # only it receives signals
+        numbers.clear()
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
-        yield received
+        yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        for number, usual in before.items():
+            signal.signal(number, usual)
+
+
+@contextmanager
+def deferred_signals(save: Callable[[], object]) -> Iterator[list[int]]:
+    """Collect requests to stop in a list, so that a step is never cut in half."""
+    received: list[int] = []
+    with on_stop(lambda number, _: received.append(number)):
+        try:
+            yield received
+        except OSError:  # such as a closed pipe, which also comes between two steps
+            save()
+            raise
 
 
 def unused_folder(out: Path | str) -> Path:
@@ -1112,7 +1154,7 @@ def save_run(run: Run) -> float:
     saved["optimizers"] = [optimizer.state_dict() for optimizer in run.optimizers]
     with metrics.whole_file(saved.pop("out") / "checkpoint.pt") as file:
         torch.save({"script": NAME, "format": FORMAT} | saved, file)
-    with metrics.whole_file(run.out / "log.csv") as file:
+    with suppress(PermissionError), metrics.whole_file(run.out / "log.csv") as file:
         rows: list[Any] = [["step", *LOGGED], *run.log]
         file.writelines((",".join(map(str, row)) + "\n").encode() for row in rows)
     now = time.monotonic()
@@ -1176,38 +1218,48 @@ def open_data(options: Options, stored: Source | None = None) -> Data:
     if stored is None:
         unused_folder(options.out)  # before a long wait
     with explained(f"cannot use {path or 'the default'} as --data", f"It takes {DATA_HELP}"):
-        data = load_data(path, options.device)
+        data = load_data(path, options.device, stored)
+    data.source.name = data.source.name.encode(errors="replace").decode()  # a name in any bytes
     if stored:
         if data.source.checksum != stored.checksum:
-            fail(f"{path} is not the data of this run; give --data a copy of {stored.path}")
+            remedy = "name an unchanged copy with --data, or start a new run"
+            fail(f"the data in {path} differs from what this run began with; {remedy}")
         stored.path = data.source.path
     print(f"Data: {data.source.name}; {data.source.samples:,} samples on {options.device}")
     return data
 
 
 def score(run: Run, scorer: Callable[[int], dict[str, Any]], seed: int) -> dict[str, Any]:
-    """Score the run, write metrics.json and losses.png, and print the scores."""
+    """Score the run, and print the scores."""
     print("Scoring", flush=True)
     start = time.monotonic()
     scores: dict[str, Any] = {"seed": seed, **scorer(seed)}
     run.seconds["scoring"] = time.monotonic() - start
-    facts = ("settings", "data", "step", "steps", "seconds", "classifier_accuracy", "silhouettes")
-    summary = {name: vars(run)[name] for name in facts if vars(run).get(name) is not None}
-    summary |= {"device": next(run.model.parameters()).device.type, "scores": scores}
-    with metrics.whole_file(run.out / "metrics.json") as file:
-        file.write(json.dumps(summary, indent=1, default=asdict).encode())
     print(scores["method"])
     if "model" in scores:
         print(f"{'':16}{'model':>12}{'real':>12}")
         for name, value in scores["model"].items():
             if isinstance(value, int | float):  # lists are left to metrics.json
                 print(f"{name:16}{value:12.4g}{scores['real'][name]:12.4g}")
+    return scores
+
+
+def save_scores(run: Run, scores: dict[str, Any]) -> None:
+    """Write metrics.json, which keeps all earlier scores, and losses.png."""
+    facts = ("settings", "data", "step", "steps", "seconds", "classifier_accuracy", "silhouettes")
+    summary = {name: vars(run)[name] for name in facts if vars(run).get(name) is not None}
+    summary |= {"device": next(run.model.parameters()).device.type, "scores": scores}
+    with suppress(FileNotFoundError, ValueError, KeyError):  # none yet, or no longer ours
+        before = json.loads((run.out / "metrics.json").read_bytes())
+        last = {"step": before["step"], "scores": before["scores"]}
+        summary["earlier"] = [*before.get("earlier", []), last]
+    with metrics.whole_file(run.out / "metrics.json") as file:
+        file.write(json.dumps(summary, indent=1, default=asdict).encode())
     steps, *losses = np.array(run.log).reshape(-1, 1 + len(LOGGED)).T
     with figure(run, "losses.png", (3.2 * len(LOGGED), 3), panels=len(LOGGED)) as axes:
         for ax, name, values in zip(axes, LOGGED, losses, strict=True):
             ax.plot(steps, values)
             ax.set(title=f"{name} loss", xlabel="step")
-    return scores
 
 
 @contextmanager
@@ -1273,21 +1325,22 @@ def parse_flags(argv: list[str] | None) -> tuple[Options, dict[str, Any]]:
 
 def main(argv: list[str] | None = None) -> None:
     options = Options()
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    metrics.print_any_text()
     try:
-        options, given = parse_flags(argv)
-        execute(options, given)
+        with on_stop(signal.default_int_handler):
+            options, given = parse_flags(argv)
+            execute(options, given)
     except Refusal as refusal:
         sys.exit(f"error: {refusal}")
-    except KeyboardInterrupt:
+    except BlockingIOError as error:
+        sys.exit(f"error: cannot use {options.out}: {error}; wait for it, or choose another --out")
+    except (KeyboardInterrupt, BrokenPipeError):
         if not (options.out / "checkpoint.pt").exists():
             sys.exit("\nStopped before training began: there is nothing to resume.")
         sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(options.out))}")
     except OSError as error:
         remedy = "make room or fix --out. Saved work is whole"
         sys.exit(f"error: cannot write to {options.out} ({error}); {remedy}")
-    finally:
-        signal.signal(signal.SIGTERM, handler)
 
 
 if __name__ == "__main__":

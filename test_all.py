@@ -7,6 +7,7 @@ import errno
 import functools
 import gzip
 import inspect
+import io
 import json
 import math
 import os
@@ -19,7 +20,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import types
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +30,7 @@ import pytest
 import scipy
 import torch
 import torchvision
-from PIL import Image
+from PIL import Image, ImageOps
 from pytest import approx
 from torch import nn
 from torchvision.transforms.functional import pil_to_tensor
@@ -120,6 +123,7 @@ def unscored(monkeypatch):
             script, "plot_stages" if script is dmgan else "plot_results", lambda *_: None
         )
         monkeypatch.setattr(script, "preview", lambda *_: None)
+        monkeypatch.setattr(script, "save_scores", lambda *_: None)
 
 
 # ---- kmeans.py -----------------------------------------------------------------------------------
@@ -173,6 +177,18 @@ def test_kmeans_finds_a_rare_distant_cluster(place, seed):
     points[:, 0] += 100 * (-1) ** torch.arange(100_000)
     points[:3] = place
     assert sorted(kmeans.kmeans(points, 3, seed).labels.bincount().tolist()) == [3, 49_998, 49_999]
+
+
+def test_kmeans_finds_five_far_points_even_under_a_rough_centre():
+    points = 0.01 * normal(20_000, 2)
+    points[:5] += 100  # the first draw of 2,048 holds one of them on two seeds of five
+    for seed in range(20):
+        assert kmeans.kmeans(points, 2, seed).labels.bincount().min() == 5
+
+
+def test_kmeans_ignores_the_callers_autocast():
+    with torch.autocast("cpu", torch.float16):
+        assert kmeans.kmeans(tensor(0, 1, 1000, 1001)[:, None], 2).inertia == 1
 
 
 def test_lloyd_refills_an_empty_cluster():
@@ -341,6 +357,7 @@ def test_the_metrics_command_takes_folders_samples_and_statistics(tmp_path, caps
     assert "new file" in refusal(metrics, real, "--save", saved)
     np.savez(saved, mu=np.zeros(2048), sigma=np.eye(2048))
     assert "does not name" in refusal(metrics, saved, fake)
+    assert fid(saved, fake, "--network", "torchvision") > 0
 
 
 @pytest.mark.parametrize(
@@ -351,6 +368,70 @@ def test_a_mac_uses_mps_only_where_its_gradients_are_right(version, device, monk
     monkeypatch.setattr(torch.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
     assert metrics.best_device() == device
+
+
+@pytest.fixture
+def corner_features(monkeypatch):
+    """A quick stand-in for Inception, which notices any other crop or size."""
+
+    def features(net, images):
+        rows = [image[:, :8, :8].flatten().float() for image in images]
+        return nn.functional.pad(torch.stack(rows), (0, 2048 - 192))
+
+    monkeypatch.setattr(metrics.Inception, "__init__", lambda *_: None)
+    monkeypatch.setattr(metrics.Inception, "features", features)
+    monkeypatch.setattr(metrics, "gaussian_distance", lambda a, b: float((a.mean - b.mean).norm()))
+
+
+@pytest.mark.usefixtures("corner_features")
+def test_a_folders_own_crops_score_0_through_the_command(tmp_path, capsys):
+    def fid(*argv):
+        metrics.main([*map(str, argv)])
+        return float(re.findall(r"FID (\S+)", capsys.readouterr().out)[0])
+
+    real, run, saved = save_pictures(tmp_path / "real", 20), tmp_path / "run", tmp_path / "a.npz"
+    save(run / "checkpoint.pt", "")
+    assert "--sample" in refusal(metrics, real, run)
+    np.savez(run / "samples.npz", samples=celeba.load_data(real).x)
+    metrics.main([str(real), "--save", str(saved)])
+    assert fid(real, run) == fid(run, real) == fid(saved, run) == fid(saved, real) == 0
+    data = dmgan.load_data(real)
+    squares = [dmgan.read_square(example, 32) for example in data.train + data.test]
+    np.savez(run / "samples.npz", samples=torch.stack(squares), captions=["a"] * 20)
+    assert fid(real, run) == 0 and "--save again" in refusal(metrics, saved, run)
+
+
+@pytest.mark.usefixtures("corner_features")
+def test_statistics_are_saved_whole_or_not_at_all(tmp_path, monkeypatch):
+    def fsync(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    real = save_pictures(tmp_path / "real", 2)
+    assert "No space" in refusal(metrics, real, "--save", tmp_path / "a.npz")
+    assert list(tmp_path.iterdir()) == [real]
+
+
+@pytest.mark.usefixtures("random_inception")
+def test_inception_takes_bytes_and_ignores_autocast():
+    net, image = metrics.Inception(), pil_to_tensor(picture(0))[None]
+    with torch.autocast("cpu"):
+        features = net.features(image)
+    assert torch.equal(features, net.features(image))
+    with pytest.raises(ValueError, match="uint8"):
+        net.features(image / 255)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_scores_are_perfect_on_the_data_itself_in_any_order(seed):
+    order = torch.randperm(600, generator=torch.Generator().manual_seed(seed))
+    x, other = normal(600, 2, seed=seed), normal(600, 2, seed=seed + 9)
+    for points in (x, x.round(), x[:100].repeat(6, 1)):
+        assert metrics.precision_recall(points, points[order]) == approx([1] * 4)
+        assert metrics.frechet_distance(points, points[order]) < 1e-9
+    assert min(metrics.precision_recall(x.round(), other.round())) > 0.9
+    assert metrics.image_scores(x[order], other) == approx(metrics.image_scores(x, other))
+    assert metrics.precision_recall(x, x[:6].repeat(100, 1)).recall == 6 / 600  # collapse shows
 
 
 def test_missing_weights_say_where_to_put_them(tmp_path):
@@ -413,6 +494,8 @@ def test_mode_scores_notice_shrunken_and_missing_modes():
     bad = gaussians.mode_scores(np.tile(modes[:4], (10_000, 1)) + noise / 2, modes, np.ones(8))
     assert (bad["modes"], bad["reverse_kl"]) == (4, approx(math.log(2)))
     assert bad["most_spread"] == approx(0.5, abs=0.02)
+    strays = np.concatenate([np.tile(modes[:7], (1000, 1)), modes[[7] * 20]])
+    assert gaussians.mode_scores(strays, modes, np.ones(8))["modes"] == 7
     assert gaussians.mode_scores(noise, modes, np.ones(8))["modes"] == 0
 
 
@@ -782,7 +865,7 @@ def test_each_lambda_weighs_its_own_term(monkeypatch):
 def test_a_step_stays_on_the_device(script, flags, preset, device):
     """On meta tensors, reading a value or a data-dependent shape raises."""
     run, data = untrained_on(device, script, f"{flags} --preset {preset} {TINY}")
-    before = {name: weight.clone() for name, weight in run.model.named_parameters()}
+    before = {name: weight.detach().clone() for name, weight in run.model.named_parameters()}
     take_step = script.stepper(run, data)
     for _ in range(2):
         losses = take_step()
@@ -848,9 +931,29 @@ def test_dead_and_stray_generators_are_named(capsys):
     model.generators.center[:, 0] = tensor(0, 100, 100)
     model.generators.radius[:, 0] = tensor(10, 0, 10)
     x = model.centers.repeat(50, 1) + 0.1 * normal(150, 2)
-    gaussians.report_generators(run, gaussians.check_generators(run, x, torch.arange(150), True, 0))
+    gaussians.report_generators(gaussians.check_generators(run, x, torch.arange(150), True, 0))
     healthy, dead, stray = capsys.readouterr().out.strip().splitlines()
     assert "WARNING" not in healthy and "has died" in dead and "has left" in stray
+
+
+def test_a_dead_generator_is_named_on_data_sorted_by_mode():
+    run, _ = untrained(gaussians, "--generators 1")
+    run.data = gaussians.Source("", "ring", 0, 0, [0, 0], [1, 1])
+    run.model.generators.radius.fill_(0.1)
+    x = tensor(0, 9).repeat_interleave(3000)[:, None] + 0.01 * normal(6000, 2)
+    assert "has died" in gaussians.evaluate(run, gaussians.Data(x, None))["generators"][0]["fault"]
+
+
+def test_a_perfect_judge_has_an_r_precision_of_1_among_equal_captions():
+    tokens = torch.tensor([[1], [2]]).repeat(100, 1)
+    model = types.SimpleNamespace(
+        device="cpu",
+        text_encoder=lambda t: dmgan.Text(None, torch.eye(3)[t[:, 0]], None),
+        image_encoder=lambda x: (None, x.flatten(1)),
+    )
+    images = (255 * torch.eye(3)[tokens[:, 0]]).byte()
+    assert dmgan.r_precision(model, iter(images), tokens, torch.arange(200)) == 1
+    assert dmgan.r_precision(model, iter(images.flip(0)), tokens, torch.arange(200)) == 0
 
 
 # ---- Data ----------------------------------------------------------------------------------------
@@ -909,13 +1012,16 @@ def refusal(script, *flags):
     ("arrays", "cause"),
     [
         ({"x": IMAGES}, "`images`"),
+        ({"images": (IMAGES + 0.99) / 255}, "scale them"),
+        ({"images": IMAGES / 255 - 0.01}, "scale them"),
+        ({"images": IMAGES // 16}, "scale them"),
         ({"images": IMAGES[:5]}, "20 or more"),
         ({"images": IMAGES[:, :20]}, "28x28"),
         ({"images": IMAGES * np.nan}, "nan"),
         ({"images": IMAGES / 80 - 0.4}, "scale them"),
         ({"images": IMAGES, "labels": LABELS[1:]}, "one label for each"),
         ({"images": np.array([{}])}, "pickle"),
-        ({"images": IMAGES * 0}, "too few distinct"),
+        ({"images": IMAGES[[0] * 20]}, "too few distinct"),
     ],
 )
 def test_bad_npz_is_refused(arrays, cause, tmp_path):
@@ -925,7 +1031,7 @@ def test_bad_npz_is_refused(arrays, cause, tmp_path):
 
 
 def test_bad_idx_is_refused(tmp_path, monkeypatch):
-    assert "found no train-images" in refusal(mnist, "--data", tmp_path)
+    assert "no train-images" in refusal(mnist, "--data", tmp_path)
     write_idx(file := tmp_path / "MNIST/train-images-idx3-ubyte", IMAGES)
     write_idx(tmp_path / "Fashion/train-images-idx3-ubyte", 255 - IMAGES)
     assert "differ" in refusal(mnist, "--data", tmp_path)
@@ -1046,6 +1152,7 @@ def test_crop_keeps_its_share_of_the_image(crop, brightness, tmp_path):
     image = Image.new("L", (128, 128))
     image.paste(255, (32, 32, 96, 96))
     for file in save_pictures(tmp_path / "data", 20).glob("*.png"):
+        image.putpixel((0, int(file.stem)), 1)  # no two alike
         image.save(file)
     run, _ = untrained(dmgan, f"{SMALL_DMGAN} --crop {crop}")
     data = dmgan.load_data(tmp_path / "data")
@@ -1055,12 +1162,13 @@ def test_crop_keeps_its_share_of_the_image(crop, brightness, tmp_path):
     assert float(shifted.mean()) == approx(0.25 if crop == 1 else 0.75**2, abs=0.05)
 
 
-def test_cub_is_split_by_class_and_cropped_to_the_bird(tmp_path):
+def test_cub_is_split_by_class_and_cropped_to_the_bird(tmp_path, capsys):
     names = ["001.Test/a", "002.Train/b", "003.Train/c", "004.Test/d"]
     image = Image.new("L", (200, 100))
     image.paste(255, (130, 20, 190, 80))  # the box with its margin
     for name in names:
         save(tmp_path / f"CUB/images/{name}.jpg", image)
+        save(tmp_path / f"CUB/images_cropped/{name}.jpg", picture(0))
         save(tmp_path / f"text_c10/{name}.txt", f"\r\nbird {name[-1]}\r\n\r\n" + "more\r\n" * 10)
     save(tmp_path / "CUB/images.txt", "".join(f"{i} {n}.jpg\n" for i, n in enumerate(names)))
     save(tmp_path / "CUB/bounding_boxes.txt", "".join(f"{i} 140.0 40.0 40 20\n" for i in range(4)))
@@ -1074,7 +1182,8 @@ def test_cub_is_split_by_class_and_cropped_to_the_bird(tmp_path):
         assert re.search(r"\.jpg is empty|Test/a\.jpg'", refusal(dmgan, "--data", tmp_path))
     save(tmp_path / "CUB/bounding_boxes.txt", "".join(f"{i} 1 1 9 9\n" for i in range(4)))
     (tmp_path / "text_c10/003.Train/c.txt").unlink()
-    assert "c.txt is missing" in refusal(dmgan, "--data", tmp_path)
+    assert "found 1 and 2" in refusal(dmgan, "--data", tmp_path)
+    assert "such as 003.train/c.txt" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("year", [2014, 2017])
@@ -1095,7 +1204,11 @@ def test_coco_pairs_captions_by_id(year, tmp_path):
 
 def test_caption_faults_are_named(tmp_path):
     file = save_pictures(tmp_path, 20) / "003.txt"
-    for content, cause in [(b"\n.\n", "003.png has no caption"), (b"caf\xe9", "UTF-8")]:
+    for content, cause in [
+        (b"\n.\n", "003.png has no caption"),
+        (b"caf\xe9", "UTF-8"),
+        ("a bird".encode("utf-16-le"), "UTF-8"),
+    ]:
         file.write_bytes(content)
         assert cause in refusal(dmgan, "--data", tmp_path)
     file.unlink()
@@ -1103,10 +1216,212 @@ def test_caption_faults_are_named(tmp_path):
 
 
 def test_long_captions_keep_their_word_order():
-    vocabulary = {word: i for i, word in enumerate("abcdef", start=1)}
-    short, *long = dmgan.tokenize(["B, z-A!"] + ["a b c d e f"] * 30, vocabulary, 3).tolist()
+    model = dmgan.DMGAN(settings(dmgan, SMALL_DMGAN), list("abcdef"))
+    short, *long = dmgan.tokenize(["B, z-A!"] + ["a b c d e f"] * 30, model, 3).tolist()
     assert short == [2, 1, 0] and all(a < b < c for a, b, c in long)
-    assert {token for row in long for token in row} == set(vocabulary.values())
+    assert {token for row in long for token in row} == set(model.vocabulary.values())
+
+
+GREY = np.array(picture(0).convert("L"))
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("float.tif", (GREY / 255).astype(np.float32)),
+        ("int32.tif", GREY.astype(np.int32)),
+        ("signed.tif", GREY.astype(np.int32) * 12 - 1000),
+        ("twelve bits.png", GREY.astype(np.uint16) * 16),
+    ],
+)
+def test_pixels_without_a_known_white_are_refused(name, values, tmp_path):
+    with pytest.raises(ValueError, match="8 bits"):
+        metrics.read_image(save(tmp_path / name, Image.fromarray(values)))
+
+
+def test_16_bit_colour_is_read_only_if_its_bits_are_in_use(tmp_path):
+    def png(value):  # one pixel, since Pillow cannot write these
+        chunks = [
+            b"IHDR\0\0\0\1\0\0\0\1\x10\2\0\0\0",
+            b"IDAT" + zlib.compress(b"\0" + value * 3),
+            b"IEND",
+        ]
+        body = [
+            (len(c) - 4).to_bytes(4, "big") + c + zlib.crc32(c).to_bytes(4, "big") for c in chunks
+        ]
+        (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(body))
+        return tmp_path / "a.png"
+
+    assert metrics.read_image(png(b"\xc8\0")).getpixel((0, 0)) == (200, 200, 200)
+    with pytest.raises(ValueError, match="8 bits"):
+        metrics.read_image(png(b"\x0f\xff"))
+
+
+def test_transparent_16_bit_grey_is_white(tmp_path):
+    Image.fromarray(np.array([[0, 32896]], np.uint16)).save(tmp_path / "a.png", transparency=0)
+    assert np.array(metrics.read_image(tmp_path / "a.png"))[0, :, 0].tolist() == [255, 128]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("suffix", ["jpg", "tif"])
+def test_every_orientation_is_undone(orientation, suffix, tmp_path):
+    exif, file = Image.Exif(), tmp_path / f"a.{suffix}"
+    exif[0x0112] = orientation
+    picture(0).save(file, exif=exif)
+    with Image.open(file) as image:
+        assert np.array_equal(metrics.read_image(file), ImageOps.exif_transpose(image))
+
+
+def test_a_faulty_tag_does_not_stop_the_rotation(tmp_path):
+    tags = b"\x12\1\3\0\1\0\0\0\6\0\0\0" + b"\x1a\1\2\0\3\0\0\0" + b"72\0\0"  # XResolution as text
+    picture(0).save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4))
+    assert metrics.read_image(tmp_path / "a.jpg").size == (48, 40)
+
+
+def test_huge_images_are_refused_or_read_one_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(metrics, "in_parallel", lambda work, files, ahead: ahead)
+    for side, ahead in [(100, 16), (9000, 1)]:
+        file = save(tmp_path / "a.png", Image.new("1", (side, side)))
+        assert metrics.images_of(metrics.Source(1, [file]), None) == ahead
+    with pytest.raises(ValueError, match="178,956,970 pixels; shrink"):
+        metrics.read_image(save(file, Image.new("1", (14_000, 14_000))))
+
+
+def test_thumbnails_and_runs_stay_out_of_the_data(tmp_path, monkeypatch):
+    folder = save_pictures(tmp_path / "data/celeba", 20)
+    for name in ("@eaDir/000.png/SYNOPHOTO_THUMB_M.jpg", "run/losses.png"):
+        save(folder / name, picture(0))
+    save(folder / "run/checkpoint.pt", "")
+    save(folder / "run/log.csv", "")
+    assert len(celeba.load_data(folder).x) == 20 and len(dmgan.load_data(folder).train) == 18
+    assert len(celeba.load_data(folder, stored=celeba.Source("", "", 22, 0)).x) == 22
+    monkeypatch.chdir(tmp_path)
+    assert "outside" in refusal(celeba, "--out", "data/celeba/run1")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_folders_test_set_is_fair_whatever_the_names(seed, tmp_path):
+    names = np.random.default_rng(seed).permutation(10)
+    for kind, i in np.ndindex(10, 20):
+        save(tmp_path / f"{names[kind]}/{i:03}.png", picture(20 * kind + i, (4, 4)))
+        save(tmp_path / f"{names[kind]}/{i:03}.txt", f"kind {kind}")
+
+    def split():
+        data = dmgan.load_data(tmp_path)
+        return [{e.image.read_bytes(): e.captions for e in part} for part in data[:2]]
+
+    train, test = split()
+    assert sorted(test.values()) == sorted([[f"kind {kind}"] for kind in range(10)] * 2)
+    shutil.copytree(tmp_path, tmp_path.with_name("copy"), dirs_exist_ok=True)
+    tmp_path.with_name("copy").rename(tmp_path / "backup")
+    assert split() == [train, test] and not train.keys() & test.keys()
+
+
+def test_other_pixels_of_the_same_size_are_other_data(tmp_path):
+    for shift, i in np.ndindex(2, 20):
+        save(tmp_path / f"{shift}/{i}.bmp", picture(i + 20 * shift))
+        save(tmp_path / f"{shift}/{i}.txt", "a thing")
+    a, b = (dmgan.load_data(tmp_path / name) for name in "01")
+    assert a.source.checksum != b.source.checksum
+    a, b = (dmgan.load_data(tmp_path / name, stored=dmgan.Source("", version=1)) for name in "01")
+    assert a.content != b.content  # which names their cached features
+
+
+def save_coco(folder, year=2017, name="{i}.jpg", home="{split}", make_id=int):
+    for split, shift in [("train", 0), ("val", 10)]:
+        images, annotations = [], []
+        for i in range(4):
+            save(folder / home.format(split=split, year=year) / f"{i}.jpg", picture(i + shift))
+            images.append({"id": make_id(i), "file_name": name.format(split=split, i=i)})
+            annotations += [{"image_id": make_id(i), "caption": f"{split} {i}"}] * (i < 3)
+        content = json.dumps({"images": images, "annotations": annotations})
+        save(folder / f"annotations/captions_{split}{year}.json", content)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [{}, {"name": "{split}/{i}.jpg"}, {"home": "{split}{year}"}, {"make_id": "id-{}".format}],
+)
+def test_coco_images_come_from_their_own_split(form, tmp_path):
+    save_coco(tmp_path, **form)
+    save(tmp_path / "train2017_thumbs/0.jpg", picture(99))
+    data = dmgan.load_data(tmp_path)
+    assert len(data.train) == len(data.test) == 3  # the fourth has no caption
+    for image, (caption,), *_ in data.train + data.test:
+        assert f"{image.parent.name.removesuffix('2017')} {image.stem}" == caption
+    data.train[0].image.write_bytes(b"broken")
+    assert "remove it" in refusal(dmgan, "--data", tmp_path, "--out", tmp_path.with_name("run"))
+    data.train[0].image.unlink()
+    assert len(dmgan.load_data(tmp_path).train) == 2
+
+
+def test_coco_is_refused_where_it_is_ambiguous(tmp_path):
+    save_coco(tmp_path / "unnamed", home="my {split}")
+    assert "0.jpg may be" in refusal(dmgan, "--data", tmp_path / "unnamed")
+    for year in (2014, 2017):
+        save_coco(tmp_path / "both", year, home="{split}{year}")
+    assert "captions_train file" in refusal(dmgan, "--data", tmp_path / "both")
+    data = dmgan.load_data(tmp_path / "both/annotations/captions_train2014.json")
+    assert data.test[0].image.parent.name == "val2014"
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "row"),
+    [
+        ("metadata.jsonl", "", '{{"file_name": "a/{i}.png", "text": "red, {i}"}}\n\n'),
+        ("Metadata.CSV", "\ufefffile_name,text\r\n", 'a/{i}.png,"red, {i}"\r\n'),
+    ],
+)
+def test_hugging_face_captions(name, head, row, tmp_path):
+    for i in range(20):
+        save(tmp_path / f"train/a/{i}.png", picture(i))
+    table = save(tmp_path / "train" / name, head + "".join(row.format(i=i) for i in range(20)))
+    data = dmgan.load_data(tmp_path)
+    assert all(e.captions == [f"red, {e.image.stem}"] for e in data.train + data.test)
+    table.write_bytes(table.read_bytes().replace(b"text", b"words"))
+    assert "file_name and a text" in refusal(dmgan, "--data", tmp_path)
+
+
+def test_words_survive_in_every_script():
+    for words in ("काला कील केला", "கருப்பு பறவை", "นก สีดำ".replace("ำ", "ํา"), "طَائِر أَسْوَد"):
+        assert dmgan.split_words(words + "!") == words.split()
+    assert set(dmgan.split_words("红色的小鸟")) < set(dmgan.split_words("一只红色的小鸟"))
+    assert dmgan.split_words("काला", version=1) == ["क", "ल"]
+
+
+@pytest.mark.parametrize("head", ["", "x,y\n", '\ufeff"x","y"\r\n\r\n', "0,1\n"])
+def test_points_in_a_csv(head, tmp_path):
+    points = normal(30, 2).double().numpy()
+    text = head + "".join(f"{x},{y}\r\n" for x, y in points)
+    data = gaussians.load_data(save(tmp_path / "a.CSV", text))
+    assert data.source.to_units(data.x) == approx(points, abs=1e-6)
+    file = save(tmp_path / "b.csv", text.replace(",", ";").replace(".", ","))
+    assert "semicolons" in refusal(gaussians, "--data", file)
+
+
+@pytest.mark.parametrize(("count", "value"), [(1, -9999), (1, 30), (300, -9999)])
+def test_outliers_are_refused_by_row(count, value, tmp_path):
+    points = gaussians.load_data("ring").x[:20_000].numpy()
+    points[77 : 77 + count, 0] = value
+    np.save(file := tmp_path / "a.npy", points)
+    assert "point 78," in refusal(gaussians, "--data", file)
+    assert len(gaussians.load_data(file, stored=object()).x) == 20_000  # a stored run goes on
+
+
+def test_digits_as_keras_saves_them(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=IMAGES, y_train=np.eye(10)[LABELS], x_test=IMAGES[:3])
+    data = mnist.load_data(tmp_path / "a.npz")
+    assert (data.x[:, 0].numpy() == IMAGES).all() and data.labels.tolist() == LABELS.tolist()
+    np.save(tmp_path / "a.npy", IMAGES)
+    assert "numpy.savez" in refusal(mnist, "--data", tmp_path / "a.npy")
+    write_idx(tmp_path / "emnist-digits-train-images-idx3-ubyte", IMAGES)
+    assert "EMNIST" in refusal(mnist, "--data", tmp_path)
+
+
+def test_celebas_own_layout(tmp_path):
+    data = celeba.load_data(save_pictures(tmp_path / "Img/img_align_celeba", 20))
+    save_attributes(tmp_path / "Anno/list_attr_celeba.txt")
+    assert torch.equal(celeba.read_attributes(data)[2], torch.eye(20, 40))
 
 
 # ---- Runs: the same guarantees for every script --------------------------------------------------
@@ -1202,7 +1517,7 @@ def test_the_run_folder(project):
     [
         *zip(SCRIPTS, [signal.SIGKILL] * 4, strict=True),
         (gaussians, signal.SIGTERM),
-        (mnist, signal.SIGINT),
+        (gaussians, signal.SIGHUP),
     ],
     indirect=["project"],
 )
@@ -1352,7 +1667,9 @@ def test_a_saved_run_is_protected(project, tmp_path):
     before = {file: file.read_bytes() for file in out.iterdir()}
     project.save_data(other := tmp_path / project.data.name, shift=1)
     assert "--resume" in refusal(script, *project.flags, "--out", out)
-    assert "not the data" in refusal(script, "--resume", "--out", out, "--data", other)
+    assert "differs from what this run began with" in refusal(
+        script, "--resume", "--out", out, "--data", other
+    )
     for flag, value in [("--lr", 0.5), ("--seed", 1), ("--preset", "paper")]:
         assert f"{flag} contradicts" in refusal(script, "--resume", "--out", out, flag, value)
     assert "can only grow" in refusal(script, "--resume", "--out", out, "--steps", 2)
@@ -1389,6 +1706,83 @@ def test_a_finished_run_goes_on_at_the_longer_runs_rate(project, tmp_path, monke
     run = project.script.load_run(tmp_path)
     assert run.steps == math.ceil(100 * run.data.samples / 8) and run.step == project.steps + 1
     assert run.optimizers[0].param_groups[0]["lr"] == run.settings.lr
+
+
+@pytest.mark.usefixtures("unscored")
+def test_a_folder_has_one_writer(project, tmp_path, monkeypatch):
+    record, refusals = project.script.record, []
+
+    def intrude(run, losses):
+        if not refusals:
+            refusals.append(refusal(project.script, "--resume", "--out", tmp_path))
+        return record(run, losses)
+
+    monkeypatch.setattr(project.script, "record", intrude)
+    assert checkpoint(project.train(tmp_path, "--steps", 2))["step"] == 2
+    assert "another process" in refusals[0]
+
+
+def test_earlier_scores_survive(project, tmp_path):
+    for name in ("checkpoint.pt", "metrics.json"):
+        shutil.copy(project.finished / name, tmp_path)
+    first = json.loads((tmp_path / "metrics.json").read_text())["scores"]
+    run = dataclasses.replace(project.script.load_run(tmp_path))
+    for note in ("second", "third"):
+        project.script.save_scores(run, {"method": note})
+    summary = json.loads((tmp_path / "metrics.json").read_text())
+    assert [row["scores"] for row in summary["earlier"]] == [first, {"method": "second"}]
+
+
+def refuse_to_replace(monkeypatch, names):
+    replace = Path.replace
+
+    def guarded(path, target):
+        if target.name in names:
+            raise PermissionError(errno.EACCES, "in use")
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", guarded)
+
+
+def test_a_locked_log_or_preview_does_not_end_training(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(project.script, "finish", lambda *_: None)
+    refuse_to_replace(monkeypatch, ["log.csv", "preview.png"])
+    assert checkpoint(project.train(tmp_path, "--steps", 2))["step"] == 2
+
+
+def test_a_read_only_run_prints_its_scores(project, monkeypatch, capsys):
+    scores = {"method": "by hand", "model": {"fid": 1.25}, "real": {"fid": 0}, "generators": []}
+    monkeypatch.setattr(project.script, "evaluate", lambda *_: scores)
+    refuse_to_replace(monkeypatch, ["metrics.json"])
+    assert "cannot write" in refusal(project.script, "--evaluate", "--out", project.finished)
+    assert "1.25" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("unscored")
+def test_a_closed_pipe_saves(project, tmp_path, monkeypatch):
+    def counted(items, total, what, done=0):
+        for item in items:
+            if total == 7 and item == 3:
+                raise BrokenPipeError
+            yield item
+
+    monkeypatch.setattr(metrics, "counted", counted)
+    with pytest.raises(SystemExit, match="--resume"):
+        project.train(tmp_path, "--steps", 7)
+    assert checkpoint(tmp_path)["step"] == 2
+
+
+@pytest.mark.parametrize("script", [gaussians, celeba])
+def test_odd_names_and_callers(script, tmp_path, monkeypatch):
+    """Cyrillic and Latin-1 bytes on a cp1252 terminal, from a thread."""
+    project, name = Project(script, tmp_path), "данные " + os.fsdecode(b"\xe9")
+    data = project.data.rename(project.data.with_name(name + project.data.suffix))
+    monkeypatch.setattr(celeba, "check_generators", lambda *_: [])
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    flags = tmp_path / "run", "--data", data, "--steps", 2
+    (thread := threading.Thread(target=project.train, args=flags)).start()
+    thread.join()
+    assert (tmp_path / "run/losses.png").exists()
 
 
 def test_a_checkpoint_cannot_run_code_or_crash(project, tmp_path):
@@ -1462,17 +1856,24 @@ def test_training_never_sees_the_labels(tmp_path):
 
 
 @pytest.mark.usefixtures("unscored")
-def test_the_autoencoder_is_not_trained_twice(tmp_path, monkeypatch):
+def test_faces_resume_in_the_autoencoder_and_after_it(tmp_path, monkeypatch):
     def stop(*_, **__):
         raise KeyboardInterrupt
 
     project = Project(celeba, tmp_path)
     whole, cut = project.train(tmp_path / "whole", "--steps", 2), tmp_path / "cut"
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="--resume"):
-        patch.setattr(celeba, "offline_step", stop)
+        descend = celeba.descend
+        patch.setattr(
+            celeba, "descend", lambda *a: descend(*a) or signal.raise_signal(signal.SIGINT)
+        )
         project.train(cut, "--steps", 2)
+    assert checkpoint(cut)["done"] == 1
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="--resume"):
+        patch.setattr(celeba, "offline_step", stop)
+        project.train(cut, "--resume")
     assert "--resume" in refusal(celeba, "--sample", 1, "--out", cut)
-    monkeypatch.setattr(celeba, "train_autoencoder", None)
+    assert checkpoint(cut)["done"] == 2
     assert_same_run(project.train(cut, "--resume"), whole)
 
 
@@ -1559,7 +1960,8 @@ def test_the_attribute_study(project, tmp_path, monkeypatch):
     flags = ["--evaluate", "--attributes", "--fid-samples", 0, "--data", tmp_path / "faces"]
     summary = json.loads((project.train(tmp_path, *flags) / "metrics.json").read_text())
     study = summary["scores"]["attributes"]
-    assert study["majority"] == approx(39 / 40) and (tmp_path / "attributes.png").exists()
+    assert study["accuracy"] >= study["majority"] == approx(39 / 40)
+    assert (tmp_path / "attributes.png").exists()
     assert [sum(shares) for shares in study["shares"].values()] == approx([1] * 40)
 
 

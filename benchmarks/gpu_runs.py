@@ -18,7 +18,7 @@ RUNS = {
     "paper_faces": ("mssgan_celeba", "--preset paper"),
     "paper_birds": (
         "dmgan_ms",
-        "--data data/birds --preset paper --damsm-steps 1000 --steps 4000 --fid-samples 500",
+        "--data data/birds --preset paper --damsm-steps 600 --steps 2000 --fid-samples 500",
     ),
 }
 
