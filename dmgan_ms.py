@@ -717,15 +717,15 @@ def read_coco(folder: Listing, split: str, year: str) -> list[Example]:
 
 def read_metadata(table: Path) -> Iterator[tuple[str, list[str]]]:
     """Each image's path and captions, from Hugging Face's metadata.jsonl or metadata.csv."""
-    text = read_text(table).strip()
+    lines = [line + "\n" for line in read_text(table).split("\n") if line.strip()]
     try:
         if table.suffix.lower() == ".csv":
-            rows: Iterable[Any] = csv.DictReader(io.StringIO(text), skipinitialspace=True)
+            rows: Iterable[Any] = csv.DictReader(lines, skipinitialspace=True)
         else:
-            rows = (json.loads(line) for line in text.split("\n") if line.strip())
+            rows = map(json.loads, lines)
         for row in rows:
             if None in row:
-                raise ValueError("a caption with a comma needs quotes")
+                raise ValueError("commas must part the cells, and a cell with one needs quotes")
             row = {key.strip().lower(): value for key, value in row.items()}
             captions = row["text"] if isinstance(row["text"], list) else [row["text"]]
             path = table.parent / row["file_name"].strip().replace("\\", "/")

@@ -344,14 +344,14 @@ def read_csv(path: str) -> np.ndarray:
     if os.path.getsize(path) > 2**30:
         raise ValueError("a .csv is limited to 1 GiB; save fewer points")
     with open(path, encoding="utf-8-sig", errors="replace") as file:
-        lines = [line for line in file if line.strip(', \t\n"')]
-    if not lines or any(mark in lines[-1] for mark in ";\t\0") or "," not in lines[-1]:
-        raise ValueError(
-            "need UTF-8 text with commas between x and y, not semicolons, tabs or spaces"
-        )
-    named = not re.match(r'[\s"]*([-+.\d,]|nan|inf\b)', lines[0], re.IGNORECASE)
-    numbered = lines[0].strip() == "0,1" and "." in lines[-1]  # as pandas heads unnamed columns
-    return np.loadtxt(lines, delimiter=",", quotechar='"', skiprows=int(named or numbered), ndmin=2)
+        lines = [line.rstrip(", \t\n") for line in file if line.strip(', \t\n"')]
+    if not lines or "," not in lines[-1] or re.search("[;\t\0]", lines[-1]):
+        raise ValueError("need UTF-8 lines of x,y: commas, not semicolons, tabs or spaces")
+    named = not re.match(r'[\s"]*([-+.\d,]|nan\b|inf\b)', lines[0], re.IGNORECASE)
+    numbered = lines[0] == "0,1" and "." in lines[-1]  # as pandas heads unnamed columns
+    if named or numbered:
+        del lines[0]
+    return np.loadtxt(lines, delimiter=",", quotechar='"', comments=None, ndmin=2)
 
 
 def refuse_outliers(points: np.ndarray) -> None:

@@ -180,9 +180,9 @@ def test_kmeans_finds_a_rare_distant_cluster(place, seed):
 
 
 def test_kmeans_finds_five_far_points_even_under_a_rough_centre():
-    points = 0.01 * normal(20_000, 2)
-    points[:5] += 100  # the first draw of 2,048 holds one of them on two seeds of five
-    for seed in range(20):
+    points = 0.01 * normal(200_000, 2)
+    points[:5] += 100  # the first draw of 2,048 holds one of them on one seed of twenty
+    for seed in range(40):
         assert kmeans.kmeans(points, 2, seed).labels.bincount().min() == 5
 
 
@@ -1369,7 +1369,7 @@ def test_coco_is_refused_where_it_is_ambiguous(tmp_path):
     ("name", "head", "row"),
     [
         ("metadata.jsonl", "", '{{"file_name": "a/{i}.png", "text": "red, {i}"}}\n\n'),
-        ("Metadata.CSV", "\ufefffile_name,text\r\n", 'a/{i}.png,"red, {i}"\r\n'),
+        ("Metadata.CSV", "\ufefffile_name,text\r\n", 'a/{i}.png,"red, {i}"\r\n \r\n'),
     ],
 )
 def test_hugging_face_captions(name, head, row, tmp_path):
@@ -1395,6 +1395,7 @@ def test_points_in_a_csv(head, tmp_path):
     text = head + "".join(f"{x},{y}\r\n" for x, y in points)
     data = gaussians.load_data(save(tmp_path / "a.CSV", text))
     assert data.source.to_units(data.x) == approx(points, abs=1e-6)
+    assert "#N/A" in refusal(gaussians, "--data", save(tmp_path / "c.csv", text + "#N/A,1\n"))
     file = save(tmp_path / "b.csv", text.replace(",", ";").replace(".", ","))
     assert "semicolons" in refusal(gaussians, "--data", file)
 
