@@ -503,7 +503,7 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, kind of data): o
     | {"words": 12, "damsm_words": 15, "test_words": 20, "damsm_steps": 172_400},
     ("fast", "shapes"): {"size": "32", "steps": 3000, "damsm_steps": 300, "width_d": 8, "noise": 8}
     | {"lr": 0.015, "lr_d": 0.004, "lambda_damsm": 0.1, "average": 200, "gain": 4.0}
-    | {"words": 4, "damsm_words": 4, "test_words": 4},
+    | {"lambda_ms": 0.3, "words": 4, "damsm_words": 4, "test_words": 4},
 }
 HELP_NOTES = "A * marks a value from DM-GAN's released code. The data changes these defaults:"
 HELP_NOTES += "".join(f"\n  {', '.join(case)}: {values}" for case, values in ADJUSTED.items())
@@ -550,7 +550,10 @@ CUB_TEST_CLASSES = {  # the split of the text-to-image papers, which is not CUB'
 PAINTS = {"red": "#d33", "green": "#3b4", "blue": "#36d", "yellow": "#dd3", "white": "#ddd"}
 METADATA = ("metadata.jsonl", "metadata.csv")
 SHAPES = ["circle", "square", "triangle", "cross"]
-MODES = list(product([42, 86], [42, 86], [26, 38]))  # x, y and radius, of 128 pixels
+MODES = {  # for each version of the Source: x, y and radius, of 128 pixels
+    1: list(product([42, 86], [42, 86], [26, 38])),
+    2: list(product([36, 64, 92], [36, 64, 92], [26])),  # one size, as Eq. 5 favours large shapes
+}
 
 
 class Example(NamedTuple):
@@ -604,8 +607,8 @@ def draw_shape(color: str, shape: str, x: int, y: int, r: int) -> Image.Image:
     return image
 
 
-def make_shapes(places: list[Any] = MODES) -> Iterator[Example]:
-    """Each colour and shape in each place and size, about which the captions say nothing."""
+def make_shapes(places: list[Any]) -> Iterator[Example]:
+    """Each colour and shape in each place, about which the captions say nothing."""
     for label, (color, shape) in enumerate(product(PAINTS, SHAPES)):
         captions = [f"a {color} {shape}", f"the {shape} is {color}", f"one {shape} in {color}"]
         yield from (Example(draw_shape(color, shape, *place), captions, label) for place in places)
@@ -814,7 +817,7 @@ def load_data(
     """List the images and captions, as a `stored` run did. Images stay on disk until needed."""
     version = stored.version if stored else 2
     if path is None:
-        train = test = list(make_shapes())
+        train = test = list(make_shapes(MODES[version]))
         source = Source("shapes", None, "shapes", len(train), version=version)
     else:
         place = Path(path).resolve()
@@ -1163,23 +1166,30 @@ def diversity(images: Iterable[Tensor]) -> float:
     return float(np.mean([float(F.l1_loss(a, b)) for a, b in pairs]))
 
 
-def shape_scores(images: Tensor, labels: Tensor) -> dict[str, float]:
+def shape_scores(images: Tensor, labels: Tensor, modes: list[Any]) -> dict[str, float]:
     """An image matches its caption if the nearest of many true shapes, in all places and sizes,
-    has the caption's colour and shape, and leaves under a quarter of an empty picture's error."""
+    has the caption's colour and shape, and leaves under a quarter of an empty picture's error.
+    Of a caption's modes, those with a match are found, and exp(entropy) are in effective use."""
 
     def shapes_at(places: list[Any]) -> Tensor:  # (captions x places, pixels), caption by caption
         return pixels(torch.stack([read_square(e, 32) for e in make_shapes(places)])).flatten(1)
 
     x = F.adaptive_avg_pool2d(pixels(images.cpu()), 32).flatten(1)
     places = list(product(range(36, 93, 7), range(36, 93, 7), range(20, 45, 6)))
-    true, modes = shapes_at(places), shapes_at(MODES)
-    nearest, background = kmeans.nearest(x, true), modes[0, 0]
+    true = shapes_at(places)
+    nearest, background = kmeans.nearest(x, true), true[0, 0]
     empty_error = (true[nearest] - background).square().sum(dim=1)
     clear = kmeans.squared_errors(x, true, nearest) < empty_error / 4
     matches = clear & (nearest // len(places) == labels)
-    label_and_mode = torch.stack([labels, kmeans.nearest(x, modes) % len(MODES)], dim=1)
-    found = len(set(map(tuple, label_and_mode[matches].tolist()))) / len(labels.unique())
-    return {"match": float(matches.float().mean()), "modes": found}
+    drawn = F.one_hot(kmeans.nearest(x, shapes_at(modes)) % len(modes), len(modes))
+    counts = torch.stack([drawn[matches & (labels == i)].sum(dim=0) for i in labels.unique()])
+    found = (counts > 0).sum(dim=1).float()
+    entropy = torch.special.entr(F.normalize(counts.float(), p=1)).sum(dim=1)
+    return {
+        "match": float(matches.float().mean()),
+        "modes": float(found.mean()),
+        "effective_modes": float(entropy.exp().minimum(found).mean()),  # 0 with no match at all
+    }
 
 
 def inception_scores(run: Run, data: Data, options: Options) -> dict[str, Any]:
@@ -1240,9 +1250,10 @@ def evaluate(run: Run, data: Data, options: Options, seed: int = 0) -> dict[str,
     method = f"R-precision: {count:,} test captions, by the run's own encoders. Diversity: "
     method += f"{count // 4:,} pairs with one caption; real pairs share a class, if any do.\n"
     if data.source.kind == "shapes":
-        fake |= shape_scores(torch.stack([*draw(captions)]), labels)
-        real |= shape_scores(torch.stack([*map(read, chosen)]), labels)
-        method += f"Match and modes (of {len(MODES)} a caption): {count:,} images.\n"
+        modes = MODES[data.source.version]
+        fake |= shape_scores(torch.stack([*draw(captions)]), labels, modes)
+        real |= shape_scores(torch.stack([*map(read, chosen)]), labels, modes)
+        method += f"Match and modes (of {len(modes)} a caption): {count:,} images.\n"
     scores = inception_scores(run, data, options)
     fake, real = fake | scores.get("model", {}), real | scores.get("real", {})
     return {"method": method + scores["method"], "model": fake, "real": real}
@@ -1572,7 +1583,8 @@ def read_checkpoint(out: Path) -> dict[str, Any]:
         script, version = saved.pop("script"), saved.pop("format")
         if (script, version) != (NAME, FORMAT):
             raise ValueError(f"it is format {version} of {script}.py")
-        return saved | {"settings": Config(**saved["settings"]), "data": Source(**saved["data"])}
+        settings = replace(PAPER, **saved["settings"])  # a departure that it does not name is off
+        return saved | {"settings": settings, "data": Source(**saved["data"])}
 
 
 def load_run(out: Path | str, device: str = "cpu") -> Run:

@@ -56,7 +56,7 @@ import metrics
 def train_step(
     G: nn.Module, D: nn.Module, C: Callable, g_optimizer: Optimizer, d_optimizer: Optimizer,
     real: Tensor, z: Tensor, mixture: Tensor, beta: float,
-    penalty: float = 0, reuse: bool = False, logistic: bool = False,
+    penalty: float = 0, slack: float = 0, reuse: bool = False, logistic: bool = False,
 ) -> Tensor:  # fmt: skip
     """Algorithm 1, whose loops over the generators are the K axis. Returns its three losses.
 
@@ -76,7 +76,7 @@ def train_step(
         fake = G(torch.randn_like(z))
     batch = fake.flatten(0, 1)
     g_loss = logistic_g_loss(D(batch)) if logistic else jsd_g_loss(D(batch))
-    c_loss = subspace_loss(C(batch).unflatten(0, z.shape[:2]))
+    c_loss = subspace_loss(C(batch).unflatten(0, z.shape[:2]), slack)
     descend(g_optimizer, g_loss + beta * c_loss)
     return torch.stack([d_loss, g_loss, c_loss]).detach()
 
@@ -102,10 +102,14 @@ def jsd_g_loss(fake: Tensor) -> Tensor:
     return F.logsigmoid(-fake).mean()
 
 
-def subspace_loss(logits: Tensor) -> Tensor:
+def subspace_loss(logits: Tensor, slack: float = 0) -> Tensor:
     """The second term of Eq. 10, C(G_i(z)), which we read as Eq. 7 with target i."""
     log_chances = logits.log_softmax(dim=2)  # (R, generator, subspace)
-    return -log_chances.diagonal(dim1=1, dim2=2).mean()
+    errors = -log_chances.diagonal(dim1=1, dim2=2).mean(dim=0)  # (K,)
+    # Ours: Eq. 7 also repels samples from the borders, which cuts gaps into the data. So leave a
+    # generator alone while the share of its samples that stray is below `slack`.
+    strays = logits.argmax(dim=2) != torch.arange(len(errors), device=logits.device)
+    return (errors * (strays.float().mean(dim=0) >= slack)).mean()
 
 
 def logistic_g_loss(fake: Tensor) -> Tensor:
@@ -413,7 +417,9 @@ class Autoencoder(nn.Module):
 
 
 def choose_losses(config: "Config", balance: Tensor) -> Losses:
-    guide = orthogonal_loss if config.guide == "orthogonal" else subspace_loss
+    guide: Callable[[Tensor], Tensor] = partial(subspace_loss, slack=config.slack)
+    if config.guide == "orthogonal":
+        guide = orthogonal_loss
     if config.loss == "wgan-gp":
         return Losses(critic_loss, wasserstein_g_loss, guide)
     if config.loss in ("began", "beganv3"):
@@ -488,6 +494,7 @@ class Config:
     temperature: float = flag(5.0, "divides the classifier's logits", (0.01, 100.0))
     tied: float = flag(0.9, "first share of the run, in which the Gs pool convolutions", (0.0, 1.0))
     weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
+    slack: float = flag(0.15, "share of its samples that may stray before C fines a G", (0.0, 1.0))
     cooldown: float = flag(0.5, "last share of the run, over which the rates fall", (0.0, 1.0))
     penalty: float = flag(1.0, "weight of D's gradient penalty", (0.0, 1e3))
     penalty_every: int = flag(8, "steps between penalties", (1, 100))
@@ -498,7 +505,7 @@ PAPER = Config(  # section 3.3. It names no loss, and under Eq. 3 D wins at once
     preset="paper", beta=0.01, noise=100, width=64, batch_size=128, steps=None, epochs=35,
     autoencoder_steps=5000, guide_steps=5000, lr=2e-4, lr_d=2e-4, adam_beta1=0.5, adam_beta2=0.999,
     began_gamma=0.5, began_rate=0.001,
-    networks="paper", mixture="uniform", fakes="fresh", temperature=1.0, tied=0.0,
+    networks="paper", mixture="uniform", fakes="fresh", temperature=1.0, slack=0.0, tied=0.0,
     weight_decay=0.0, cooldown=0.0, penalty=0.0, penalty_every=1, average=0.0,
 )  # fmt: skip
 ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): other defaults
@@ -809,7 +816,7 @@ def keep_subspaces(run: Run, centers: Tensor, labels: Tensor) -> None:
     run.model.centers.copy_(centers)
     if run.settings.mixture == "shares":  # Ours: 1/K would draw a small subspace too often
         run.model.mixture.copy_(shares)
-    print("Subspaces:", *(f"{share:.1%}" for share in shares), flush=True)
+    print(f"Subspaces: {run.model.k}, with {shares.min():.1%} to {shares.max():.1%} of the data")
     if run.classifier_accuracy is not None:
         print(f"Classifier: {run.classifier_accuracy:.1%} right on held-out data")
         if run.classifier_accuracy < 0.9:
@@ -858,7 +865,7 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
         real, z = draw()
         return train_step(
             G, D, C, g_optimizer, d_optimizer, real, z, model.mixture, config.beta,
-            penalty, reuse=config.fakes == "reused", logistic=config.loss == "logistic",
+            penalty, config.slack, config.fakes == "reused", config.loss == "logistic",
         )  # fmt: skip
 
     step: Callable[[float], Tensor] = paper_step
@@ -1363,7 +1370,8 @@ def read_checkpoint(out: Path) -> dict[str, Any]:
         script, version = saved.pop("script"), saved.pop("format")
         if (script, version) != (NAME, FORMAT):
             raise ValueError(f"it is format {version} of {script}.py")
-        return saved | {"settings": Config(**saved["settings"]), "data": Source(**saved["data"])}
+        settings = replace(PAPER, **saved["settings"])  # a departure that it does not name is off
+        return saved | {"settings": settings, "data": Source(**saved["data"])}
 
 
 def load_run(out: Path | str, device: str = "cpu") -> Run:

@@ -52,7 +52,7 @@ import metrics
 
 def train_step(
     G: nn.Module, D: nn.Module, C: nn.Module, g_optimizer: Optimizer, d_optimizer: Optimizer,
-    real: Tensor, z: Tensor, mixture: Tensor, beta: float, penalty: float = 0,
+    real: Tensor, z: Tensor, mixture: Tensor, beta: float, penalty: float = 0, slack: float = 0,
 ) -> Tensor:  # fmt: skip
     """Algorithm 1, whose loops over the generators are the K axis. Returns its three losses.
 
@@ -71,7 +71,7 @@ def train_step(
     # Update each generator by Eq. 10: fool D, and stay in your subspace.
     batch = G(torch.randn_like(z)).flatten(0, 1)
     g_loss = jsd_g_loss(D(batch))
-    c_loss = subspace_loss(C(batch).unflatten(0, z.shape[:2]))
+    c_loss = subspace_loss(C(batch).unflatten(0, z.shape[:2]), slack)
     descend(g_optimizer, g_loss + beta * c_loss)
     return torch.stack([d_loss, g_loss, c_loss]).detach()
 
@@ -97,10 +97,14 @@ def jsd_g_loss(fake: Tensor) -> Tensor:
     return F.logsigmoid(-fake).mean()
 
 
-def subspace_loss(logits: Tensor) -> Tensor:
+def subspace_loss(logits: Tensor, slack: float = 0) -> Tensor:
     """The second term of Eq. 10, C(G_i(z)), which we read as Eq. 7 with target i."""
     log_chances = logits.log_softmax(dim=2)  # (R, generator, subspace)
-    return -log_chances.diagonal(dim1=1, dim2=2).mean()
+    errors = -log_chances.diagonal(dim1=1, dim2=2).mean(dim=0)  # (K,)
+    # Ours: Eq. 7 also repels samples from the borders, which cuts gaps into the data. So leave a
+    # generator alone while the share of its samples that stray is below `slack`.
+    strays = logits.argmax(dim=2) != torch.arange(len(errors), device=logits.device)
+    return (errors * (strays.float().mean(dim=0) >= slack)).mean()
 
 
 def offline_step(
@@ -263,7 +267,7 @@ class Config:
     seed: int = flag(0, "of the run; with --sample or --evaluate, of the draw", (0, 2**32))
     generators: int | str = flag("auto", "K; auto picks it from the data", (1, 100), ("auto",))
     beta: float = flag(0.1, "weight of the classifier in Eq. 10", (0.0, 1e3))
-    noise: int = flag(8, "size of z", (1, 1024))
+    noise: int = flag(8, "size of z*", (1, 1024))
     width: int = flag(48, "of the hidden layers*", (1, 512))
     batch_size: int = flag(256, "reals per step; the generators share as many fakes*", (1, 2**16))
     steps: int | None = flag(5000, "generator updates", (1, 10**8))
@@ -277,15 +281,16 @@ class Config:
     networks: str = flag("fast", "layers of G and D", words=("fast", "paper"))
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
     start: str = flag("subspace", "where each generator begins", words=("subspace", "origin"))
+    slack: float = flag(0.23, "share of its samples that may stray before C fines a G", (0.0, 1.0))
     cooldown: float = flag(0.8, "last share of the run, over which the rates fall", (0.0, 1.0))
     penalty: float = flag(0.05, "weight of D's gradient penalty", (0.0, 1e3))
     penalty_every: int = flag(4, "steps between penalties", (1, 100))
 
 
-PAPER = Config(  # section 3.2
-    preset="paper", generators=4, noise=100, width=128, batch_size=500, steps=None, epochs=20,
-    lr=1e-4, lr_d=1e-4, adam_beta1=0.5, adam_beta2=0.999,
-    networks="paper", mixture="uniform", start="origin", cooldown=0.0, penalty=0.0, penalty_every=1,
+PAPER = Config(  # section 3.2. It gives no size for z: with 100, each generator keeps one mode
+    preset="paper", generators=4, noise=2, width=128, batch_size=500, steps=None, epochs=20,
+    lr=1e-4, lr_d=1e-4, adam_beta1=0.5, adam_beta2=0.999, networks="paper", mixture="uniform",
+    start="origin", slack=0.0, cooldown=0.0, penalty=0.0, penalty_every=1,
 )  # fmt: skip
 HELP_NOTES = "A * marks what the paper leaves open."
 DATA_HELP = "ring, grid, or an .npy or .csv file of N x 2 points; without it, the ring"
@@ -476,7 +481,7 @@ def keep_subspaces(run: Run, centers: Tensor, labels: Tensor) -> None:
     run.model.centers.copy_(centers)
     if run.settings.mixture == "shares":  # Ours: 1/K would draw a small subspace too often
         run.model.mixture.copy_(shares)
-    print("Subspaces:", *(f"{share:.1%}" for share in shares), flush=True)
+    print(f"Subspaces: {run.model.k}, with {shares.min():.1%} to {shares.max():.1%} of the data")
     if run.classifier_accuracy is not None:
         print(f"Classifier: {run.classifier_accuracy:.1%} right on held-out data")
         if run.classifier_accuracy < 0.9:
@@ -516,8 +521,9 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
         z = torch.randn(rows, model.k, config.noise, device=x.device)
         real = x[torch.randint(len(x), (rows * model.k,), device=x.device)]
         return train_step(
-            G, D, C, g_optimizer, d_optimizer, real, z, model.mixture, config.beta, penalty
-        )
+            G, D, C, g_optimizer, d_optimizer, real, z, model.mixture, config.beta,
+            penalty, config.slack,
+        )  # fmt: skip
 
     # Ours: the penalty is slow, so it is applied rarely, and that much more strongly.
     weight = float(config.penalty * config.penalty_every * model.waves.zoom**-2)
@@ -941,7 +947,8 @@ def read_checkpoint(out: Path) -> dict[str, Any]:
         script, version = saved.pop("script"), saved.pop("format")
         if (script, version) != (NAME, FORMAT):
             raise ValueError(f"it is format {version} of {script}.py")
-        return saved | {"settings": Config(**saved["settings"]), "data": Source(**saved["data"])}
+        settings = replace(PAPER, **saved["settings"])  # a departure that it does not name is off
+        return saved | {"settings": settings, "data": Source(**saved["data"])}
 
 
 def load_run(out: Path | str, device: str = "cpu") -> Run:

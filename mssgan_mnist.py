@@ -7,10 +7,11 @@ generator i whenever C puts its sample outside subspace i.
 
     python mssgan_mnist.py --generators 2                    minutes on a CPU
     python mssgan_mnist.py --preset paper                    section 3.1 as printed
+    python mssgan_mnist.py --preset many                     ours: 1,000 subspaces, one network
     python mssgan_mnist.py --sample 1000 --out runs/NAME     draw from a saved run
 
 Parts 1 and 2 are the paper, and need only torch and kmeans.py. "Ours" marks a departure from it.
-Part 3 has the other rows of its Table 1.
+Part 3 has --preset many, and the other rows of Table 1.
 Shapes: N images, M reals in a batch, K generators, R samples from each, Z noise.
 """
 
@@ -53,7 +54,8 @@ import metrics
 
 def train_step(
     G: nn.Module, D: nn.Module, C: nn.Module, g_optimizer: Optimizer, d_optimizer: Optimizer,
-    real: Tensor, z: Tensor, mixture: Tensor, beta: float, penalty: float = 0, reuse: bool = False,
+    real: Tensor, z: Tensor, mixture: Tensor, beta: float,
+    penalty: float = 0, slack: float = 0, reuse: bool = False,
 ) -> Tensor:  # fmt: skip
     """Algorithm 1, whose loops over the generators are the K axis. Returns its three losses.
 
@@ -73,7 +75,7 @@ def train_step(
         fake = G(torch.randn_like(z))
     batch = fake.flatten(0, 1)
     g_loss = jsd_g_loss(D(batch))
-    c_loss = subspace_loss(C(batch).unflatten(0, z.shape[:2]))
+    c_loss = subspace_loss(C(batch).unflatten(0, z.shape[:2]), slack)
     descend(g_optimizer, g_loss + beta * c_loss)
     return torch.stack([d_loss, g_loss, c_loss]).detach()
 
@@ -99,10 +101,14 @@ def jsd_g_loss(fake: Tensor) -> Tensor:
     return F.logsigmoid(-fake).mean()
 
 
-def subspace_loss(logits: Tensor) -> Tensor:
+def subspace_loss(logits: Tensor, slack: float = 0) -> Tensor:
     """The second term of Eq. 10, C(G_i(z)), which we read as Eq. 7 with target i."""
     log_chances = logits.log_softmax(dim=2)  # (R, generator, subspace)
-    return -log_chances.diagonal(dim1=1, dim2=2).mean()
+    errors = -log_chances.diagonal(dim1=1, dim2=2).mean(dim=0)  # (K,)
+    # Ours: Eq. 7 also repels samples from the borders, which cuts gaps into the data. So leave a
+    # generator alone while the share of its samples that stray is below `slack`.
+    strays = logits.argmax(dim=2) != torch.arange(len(errors), device=logits.device)
+    return (errors * (strays.float().mean(dim=0) >= slack)).mean()
 
 
 def offline_step(
@@ -254,7 +260,65 @@ def classifier(k: int, channels: int) -> nn.Module:
     return nn.Sequential(nn.Flatten(), nn.Linear(784 * channels, k))
 
 
-# ---- 3. Baselines and our extensions -------------------------------------------------------------
+# ---- 3. Our extensions, and the baselines --------------------------------------------------------
+# --preset many. K subspaces guarantee only K modes, and K separate generators each learn from 1/K
+# of a batch. So let a thousand share one network, and differ by their subspace's centre.
+
+AXES = 48  # principal axes, in which the many subspaces are found
+
+
+def shared_step(
+    G: nn.Module, D: nn.Module, C: nn.Module, g_optimizer: Optimizer, d_optimizer: Optimizer,
+    real: Tensor, z: Tensor, beta: float, penalty: float = 0, slack: float = 0,
+) -> Tensor:  # fmt: skip
+    """Algorithm 1 at a cost that K hardly changes: one fake, from z (M, Z), for each real image."""
+    owners = C(real).argmax(dim=1)  # so each generator is drawn as often as its subspace is
+    fake = G(z, owners)
+    d_loss = discriminator_loss(D, real, fake.detach()[:, None], fake.new_ones(1), penalty)
+    descend(d_optimizer, d_loss)
+
+    g_loss = F.softplus(-D(fake)).mean()  # -log D, as Eq. 3 goes flat if D gets ahead
+    logits = C(fake)
+    strays = logits.argmax(dim=1) != owners
+    c_loss = F.cross_entropy(logits, owners) * (strays.float().mean() >= slack)
+    descend(g_optimizer, g_loss + beta * c_loss)
+    return torch.stack([d_loss, g_loss, c_loss]).detach()
+
+
+class SharedGenerators(nn.Module):
+    """Generator i is one network, given centre i beside z: (M, Z), (M,) -> (M, channels, 28, 28)"""
+
+    def __init__(self, k: int, noise: int, width: int, channels: int) -> None:
+        super().__init__()
+        self.network = Generators(1, noise + AXES, width, channels)
+        self.codes = nn.Buffer(torch.zeros(k, AXES))  # the centres
+
+    def forward(self, z: Tensor, owners: Tensor) -> Tensor:
+        inputs = torch.cat([z, self.codes[owners]], dim=1)
+        return self.network(inputs[:, None])[:, 0]
+
+
+@torch.no_grad()
+def shared_offline_step(G: Any, C: Any, x: Tensor, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
+    """K-means on x's principal axes. Returns the centres, as pixels, and each image's subspace.
+
+    Training would teach C so many classes poorly. So its two linear layers, pixels to axes
+    and axes to logits, are set to K-means' own rule: the nearest centre c has most x.c - |c|^2 / 2.
+    """
+    points = x.flatten(1)
+    some = points[metrics.shuffled(len(x))[:10_000]]
+    mean = some.mean(dim=0)
+    axes = torch.linalg.eigh(some.T.cov().cpu()).eigenvectors[:, -AXES:].to(x.device)
+    _, to_axes, to_logits = C.requires_grad_(False)
+    to_axes.load_state_dict({"weight": axes.T, "bias": -mean @ axes})
+    codes = to_axes(points)
+    centers, labels, _ = kmeans.kmeans(codes, k, seed, restarts=1)
+    to_logits.load_state_dict({"weight": centers, "bias": -centers.square().sum(dim=1) / 2})
+    spread = codes.square().sum(dim=1).mean().sqrt().clamp(min=1e-6)
+    G.codes.copy_(5 * centers / spread)  # about as long as z
+    return mean + centers @ axes.T, labels
+
+
 # The rows of Table 1:
 #   MGO-GAN   --guide orthogonal                 MSSGAN            --generators 2
 #   BEGANv3   --loss beganv3 --generators 1      MSSGAN + BEGAN    --loss began --generators 5
@@ -377,7 +441,9 @@ class Autoencoder(nn.Module):
 
 
 def choose_losses(config: "Config", balance: Tensor) -> Losses:
-    guide = orthogonal_loss if config.guide == "orthogonal" else subspace_loss
+    guide: Callable[[Tensor], Tensor] = partial(subspace_loss, slack=config.slack)
+    if config.guide == "orthogonal":
+        guide = orthogonal_loss
     if config.loss == "wgan-gp":
         return Losses(critic_loss, wasserstein_g_loss, guide)
     if config.loss in ("began", "beganv3"):
@@ -409,9 +475,9 @@ def flag(default: Any, meaning: str, within: tuple = (), words: tuple = (), kind
 class Config:
     """The settings that a run stores. The defaults are --preset fast."""
 
-    preset: str = flag("fast", "defaults for the other flags", words=("fast", "paper"))
+    preset: str = flag("fast", "defaults for the other flags", words=("fast", "paper", "many"))
     seed: int = flag(0, "of the run; with --sample or --evaluate, of the draw", (0, 2**32))
-    generators: int | str = flag(2, "K; auto picks it from the data", (1, 100), ("auto",))
+    generators: int | str = flag(2, "K; auto picks it from the data", (1, 5000), ("auto",))
     beta: float = flag(0.02, "weight of the guide in Eq. 10", (0.0, 1e3))
     noise: int = flag(16, "size of z", (1, 1024))
     width: int = flag(32, "base number of channels*", (1, 256))
@@ -430,10 +496,11 @@ class Config:
     began_gamma: float = flag(1.5, "BEGAN's target for fakes' error over reals'", (0.0, 2.0))
     began_rate: float = flag(0.1, "how fast BEGAN steers to it", (0.0, 1.0))
     # Ours: docs/mnist.md measures each
-    networks: str = flag("fast", "layers of G and D", words=("fast", "paper"))
+    networks: str = flag("fast", "layers of G and D", words=("fast", "paper", "shared"))
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
     fakes: str = flag("reused", "G learns on D's batch, or a new one", words=("reused", "fresh"))
     weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
+    slack: float = flag(0.2, "share of its samples that may stray before C fines a G", (0.0, 1.0))
     cooldown: float = flag(0.8, "last share of the run, over which the rates fall", (0.0, 1.0))
     penalty: float = flag(1.0, "weight of D's gradient penalty", (0.0, 1e3))
     penalty_every: int = flag(4, "steps between penalties", (1, 100))
@@ -444,8 +511,9 @@ PAPER = Config(  # section 3.1
     preset="paper", beta=0.01, noise=100, steps=None, epochs=200, guide_steps=12_700,
     lr=1e-3, lr_d=1e-3, adam_beta1=0.5, adam_beta2=0.999, began_gamma=0.5, began_rate=0.001,
     networks="paper", mixture="uniform", fakes="fresh", weight_decay=0.0, cooldown=0.0,
-    penalty=0.0, penalty_every=1, average=0.0,
+    slack=0.0, penalty=0.0, penalty_every=1, average=0.0,
 )  # fmt: skip
+MANY: dict[str, Any] = {"networks": "shared", "generators": 1000}
 ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): other defaults
     ("paper", "wgan-gp"): {"generators": 5, "penalty": 10.0, "d_steps": 5},
     ("paper", "began"): {"generators": 5, "beta": 1e-4, "lr": 1e-4, "lr_d": 1e-4},
@@ -458,7 +526,8 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): 
     ("fast", "beganv3"): {"batch_size": 32, "penalty": 2.0, "began_gamma": 1.2},
     ("fast", "orthogonal"): {"mixture": "uniform"},
 }
-HELP_NOTES = "A * marks what the paper leaves open. A baseline changes these defaults:"
+HELP_NOTES = "A * marks what the paper leaves open. --preset many is fast, but for"
+HELP_NOTES += f"\n  {MANY}\nA baseline changes these defaults:"
 HELP_NOTES += "".join(f"\n  {', '.join(case)}: {values}" for case, values in ADJUSTED.items())
 DATA_HELP = "a folder of IDX files, or an .npz of images and labels; without it, MNIST"
 
@@ -466,6 +535,8 @@ DATA_HELP = "a folder of IDX files, or an .npz of images and labels; without it,
 def configure(**given: Any) -> Config:
     """The preset, then what its loss changes, then what its guide changes, then what is given."""
     config = PAPER if given.get("preset") == "paper" else Config()
+    if given.get("preset") == "many":
+        config = replace(config, **MANY)
     for choice in ("loss", "guide"):
         config = replace(config, **ADJUSTED.get((config.preset, given.get(choice, "")), {}))
     return override(config, given)
@@ -608,7 +679,9 @@ class MSSGAN(nn.Module):
         super().__init__()
         self.k, self.noise = k, config.noise
         width, paper = config.width, config.networks == "paper"
-        self.generators = Generators(k, config.noise, width, channels, paper)
+        self.shared = config.networks == "shared"
+        kind = SharedGenerators if self.shared else partial(Generators, paper=paper)
+        self.generators = kind(k, config.noise, width, channels)
         self.average = copy.deepcopy(self.generators).requires_grad_(False).eval()
         self.discriminator: nn.Module = Encoder(width, channels, 1)
         if config.loss in ("began", "beganv3"):
@@ -618,6 +691,9 @@ class MSSGAN(nn.Module):
         self.guide = classifier(k, channels)
         if config.guide == "orthogonal":
             self.guide = Encoder(width, channels, width)
+        elif self.shared:
+            layers = nn.Linear(784 * channels, AXES), nn.Linear(AXES, k)
+            self.guide = nn.Sequential(nn.Flatten(), *layers)
         self.centers = nn.Buffer(torch.zeros(k, 784 * channels))  # of the subspaces
         self.mixture = nn.Buffer(torch.full((k,), 1 / k))  # how often each generator is drawn
         self.balance = nn.Buffer(torch.zeros(()))  # BEGAN's k_t
@@ -652,8 +728,7 @@ def new_run(config: Config, data: Data, out: Path | str, labels: Tensor | None =
     if labels is not None:
         labels = kmeans.check_labels(labels, x)
     k, silhouettes = count_generators(config, x.flatten(1), labels, most=12)
-    if k * config.width**2 > 2**19:
-        fail("the networks would need too much memory; keep --generators x --width^2 under 2^19")
+    check_networks(config, k, own_labels=labels is not None)
     torch.manual_seed(config.seed)
     model = MSSGAN(config, k, x.shape[1]).to(x.device)
     optimizers, steps = make_optimizers(model, config), count_steps(config, len(x))
@@ -665,6 +740,9 @@ def new_run(config: Config, data: Data, out: Path | str, labels: Tensor | None =
             fail("MGO-GAN has no subspaces; leave out your labels, or use the classifier")
         centers = kmeans.means(x.flatten(1), labels)
         run.classifier_accuracy = fit_classifier(model.guide, x, labels, config.guide_steps)
+    elif model.shared:
+        centers, labels = shared_offline_step(model.generators, model.guide, x, k, config.seed)
+        model.average.load_state_dict(model.generators.state_dict())
     elif config.guide == "orthogonal":  # MGO-GAN's encoder is not public: ours is an autoencoder's
         centers, labels, _ = kmeans.kmeans(x.flatten(1), k, config.seed)  # for the report
         net = Autoencoder(config.width, x.shape[1]).to(x.device)
@@ -677,6 +755,18 @@ def new_run(config: Config, data: Data, out: Path | str, labels: Tensor | None =
     run.rng = torch.get_rng_state()
     run.seconds["offline"] = time.monotonic() - start
     return run
+
+
+def check_networks(config: Config, k: int, own_labels: bool) -> None:
+    if config.networks != "shared":
+        if k > 100 or k * config.width**2 > 2**19:
+            fail("keep --generators to 100 and their count x --width^2 to 2^19, or --preset many")
+        return
+    if own_labels:
+        fail("shared networks find their own subspaces; leave out your labels")
+    for name in ("loss", "guide", "guide_steps", "d_steps", "mixture", "fakes"):
+        if getattr(config, name) != getattr(Config(), name):
+            fail(f"shared networks have a step of their own; leave out {dashed(name)}")
 
 
 def model_for(saved: dict[str, Any]) -> MSSGAN:
@@ -708,7 +798,7 @@ def keep_subspaces(run: Run, centers: Tensor, labels: Tensor) -> None:
     run.model.centers.copy_(centers)
     if run.settings.mixture == "shares":  # Ours: 1/K would draw a small subspace too often
         run.model.mixture.copy_(shares)
-    print("Subspaces:", *(f"{share:.1%}" for share in shares), flush=True)
+    print(f"Subspaces: {run.model.k}, with {shares.min():.1%} to {shares.max():.1%} of the data")
     if run.classifier_accuracy is not None:
         print(f"Classifier: {run.classifier_accuracy:.1%} right on held-out data")
         if run.classifier_accuracy < 0.9:
@@ -751,12 +841,19 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
 
     def paper_step(penalty: float) -> Tensor:
         real, z = draw()
-        reuse = config.fakes == "reused"
         return train_step(
-            G, D, C, g_optimizer, d_optimizer, real, z, model.mixture, config.beta, penalty, reuse
+            G, D, C, g_optimizer, d_optimizer, real, z, model.mixture, config.beta,
+            penalty, config.slack, reuse=config.fakes == "reused",
+        )  # fmt: skip
+
+    def many_step(penalty: float) -> Tensor:
+        z = torch.randn(config.batch_size, config.noise, device=x.device)
+        real = pixels(x[torch.randint(len(x), (config.batch_size,), device=x.device)])
+        return shared_step(
+            G, D, C, g_optimizer, d_optimizer, real, z, config.beta, penalty, config.slack
         )
 
-    step: Callable[[float], Tensor] = paper_step
+    step: Callable[[float], Tensor] = many_step if model.shared else paper_step
     if config.loss != "jsd" or config.guide != "classifier" or config.d_steps > 1:
         losses = choose_losses(config, model.balance)
         step = partial(baseline_step, model, C, run.optimizers, losses, draw, config)
@@ -828,8 +925,14 @@ def run_generators(G: nn.Module, model: MSSGAN, owners: Tensor, rng: torch.Gener
 @torch.no_grad()
 def generate(model: MSSGAN, owners: Tensor, rng: torch.Generator) -> Tensor:
     """One sample from each generator named in `owners`: (N,) -> (N, channels, 28, 28) uint8."""
-    parts = (run_generators(model.average, model, part, rng) for part in owners.split(256))
-    return torch.cat([((images + 1) * 127.5).round().byte() for images in parts])
+
+    def draw(part: Tensor) -> Tensor:
+        if not model.shared:
+            return run_generators(model.average, model, part, rng)
+        z = torch.randn(len(part), model.noise, generator=rng)
+        return model.average(z.to(model.mixture.device), part)
+
+    return torch.cat([((draw(part) + 1) * 127.5).round().byte() for part in owners.split(256)])
 
 
 def as_points(model: MSSGAN, x: Tensor) -> Tensor:
@@ -903,7 +1006,8 @@ def compare(real: tuple[Tensor, ...], fake: tuple[Tensor, ...], classes: int) ->
 def evaluate(run: Run, data: Data, seed: int = 0) -> dict[str, Any]:
     """The model's scores, beside those of one half of the data against the other."""
     order = metrics.shuffled(len(data.x))
-    guided = run.settings.guide == "classifier" and run.settings.beta > 0
+    # A shared generator's subspace is small, so that straying next door is no fault.
+    guided = run.settings.guide == "classifier" and run.settings.beta > 0 and not run.model.shared
     scores: dict[str, Any] = {"generators": check_generators(run, data.x, order, guided, seed)}
     classes, count = len(data.classes), min(50_000, 10 * len(data.x))
     if classes < 2:
@@ -926,6 +1030,7 @@ def evaluate(run: Run, data: Data, seed: int = 0) -> dict[str, Any]:
 # ---- 8. Plots ------------------------------------------------------------------------------------
 
 COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
+SHOWN = 20  # generators in a figure
 
 
 def show_rows(ax: Axes, images: Tensor, groups: int, name: str) -> None:
@@ -940,7 +1045,7 @@ def show_rows(ax: Axes, images: Tensor, groups: int, name: str) -> None:
 
 def preview(run: Run, name: str = "preview.png") -> None:
     """Figure 3: a block of rows per generator, always from the same noise."""
-    k = run.model.k
+    k = min(run.model.k, SHOWN)
     owners = torch.arange(k).repeat_interleave(10 * max(10 // k, 1))
     images = generate(run.model, owners, torch.Generator().manual_seed(0))
     with figure(run, name, (5, 0.4 + 0.045 * len(images))) as ax:
@@ -956,13 +1061,13 @@ def plot_results(run: Run, data: Data, scores: dict[str, Any]) -> None:
         across, up = (points @ axes[:, :2]).numpy().T
         left.scatter(across, up, s=4, c=[COLORS[i % len(COLORS)] for i in subspaces.tolist()])
         left.set(title="The subspaces", xlabel="principal axis 1", ylabel="principal axis 2")
-        each = 10 * max(10 // model.k, 1)
-        sheet = x.new_zeros(model.k, each, *x.shape[1:])
-        for i, center in enumerate(model.centers):
+        k, each = min(model.k, SHOWN), 10 * max(10 // model.k, 1)
+        sheet = x.new_zeros(k, each, *x.shape[1:])
+        for i, center in enumerate(model.centers[:k]):
             members = x[subspaces == i][: each - 1]
             sheet[i, 0] = ((center + 1) * 127.5).round().view(x.shape[1:])
             sheet[i, 1 : 1 + len(members)] = members
-        show_rows(right, sheet.flatten(0, 1), model.k, "subspace")
+        show_rows(right, sheet.flatten(0, 1), k, "subspace")
         right.set_title("Each centre, then real members")
     preview(run, "figure3_samples.png")
     if "class_shares" in scores:
@@ -977,10 +1082,16 @@ def plot_results(run: Run, data: Data, scores: dict[str, Any]) -> None:
 
 
 def report_generators(generators: list[dict]) -> None:
+    if len(generators) > 100:
+        inside = sum(row["share"] * row["inside"] for row in generators)
+        print(f"{len(generators)} generators: {inside:.1%} of the samples inside their subspace")
+        if dead := [i for i, row in enumerate(generators) if row["fault"]]:
+            print(f"WARNING: {len(dead)} have died, and barely vary. The first are {dead[:10]}")
+        return
     for i, row in enumerate(generators):
         warning = f". WARNING: it {row['fault']}" if row["fault"] else ""
-        inside = f"{row['inside']:.1%} inside its subspace"
-        print(f"Generator {i}: {row['share']:.1%} of the samples, {inside}{warning}")
+        held = f"{row['inside']:.1%} inside its subspace"
+        print(f"Generator {i}: {row['share']:.1%} of the samples, {held}{warning}")
 
 
 def plot_choice_of_k(run: Run) -> None:
@@ -1169,7 +1280,8 @@ def read_checkpoint(out: Path) -> dict[str, Any]:
         script, version = saved.pop("script"), saved.pop("format")
         if (script, version) != (NAME, FORMAT):
             raise ValueError(f"it is format {version} of {script}.py")
-        return saved | {"settings": Config(**saved["settings"]), "data": Source(**saved["data"])}
+        settings = replace(PAPER, **saved["settings"])  # a departure that it does not name is off
+        return saved | {"settings": settings, "data": Source(**saved["data"])}
 
 
 def load_run(out: Path | str, device: str = "cpu") -> Run:

@@ -453,6 +453,9 @@ def test_jsd_losses():
 def test_subspace_loss():
     logits = torch.tensor([[[0.9, 0.1], [0.7, 0.3]], [[0.5, 0.5], [0.2, 0.8]]]).log() + 5
     assert mnist.subspace_loss(logits) == approx(-math.log(0.9 * 0.3 * 0.5 * 0.8) / 4)
+    # Generator 0 has no stray, and generator 1 has one of two.
+    assert mnist.subspace_loss(logits, slack=0.5) == approx(-math.log(0.3 * 0.8) / 4)
+    assert mnist.subspace_loss(logits, slack=0.51) == 0
 
 
 def test_wasserstein_losses():
@@ -538,12 +541,16 @@ def test_damsm_equals_a_loop_over_pairs(seed):
 
 
 def test_shape_scores_notice_wrong_shapes_and_lost_modes():
-    shapes = [*dmgan.make_shapes()]
+    modes = dmgan.MODES[2]
+    shapes = [*dmgan.make_shapes(modes)]
     images = torch.stack([dmgan.read_square(shape, 32) for shape in shapes])
     labels = torch.tensor([shape.label for shape in shapes])
-    images[1::2], images[:8] = images[::2].clone(), images[8:16].clone()  # no large ones; squares
-    images[-8:] = images[0, 0, 0, 0]  # the last caption gets empty pictures
-    assert dmgan.shape_scores(images, labels) == approx({"match": 18 / 20, "modes": 4 * 18 / 20})
+    images = images.view(20, 9, 3, 32, 32)[:, [0, 0, 0, 0, 0, 0, 4, 4, 8]].flatten(0, 1)
+    images[:9] = images[9:18].clone()  # squares for circles
+    images[-9:] = images[0, 0, 0, 0]  # the last caption gets empty pictures
+    effective = math.exp(scipy.stats.entropy([6, 2, 1]))
+    expected = {"match": 0.9, "modes": 0.9 * 3, "effective_modes": 0.9 * effective}
+    assert dmgan.shape_scores(images, labels, modes) == approx(expected)
 
 
 # ---- Networks and steps --------------------------------------------------------------------------
@@ -750,6 +757,8 @@ def literal_mssgan_step(config, model, x):
         fooling = {"jsd": (1 - score.sigmoid()).log(), "logistic": -score.sigmoid().log()}
         codes = model.guide(fake[:, i]) / getattr(config, "temperature", 1)
         guide = -codes.softmax(dim=1)[:, i].log().mean()
+        if sum(int(code.argmax()) != i for code in codes) < config.slack * rows:
+            guide = 0
         if getattr(config, "guide", "") == "orthogonal":
             others = [model.guide(fake[:, j]).detach() for j in range(k) if j != i]
             guide = torch.stack([torch.cosine_similarity(codes, o).abs() for o in others]).mean()
@@ -759,6 +768,8 @@ def literal_mssgan_step(config, model, x):
 
 ROWS = ["", "--loss wgan-gp", "--loss began", "--loss beganv3", "--guide orthogonal"]
 STEPS = [(script, row) for script in (mnist, celeba) for row in ROWS] + [(gaussians, "")]
+EVERY_STEP = [(*case, preset) for case in STEPS for preset in ("fast", "paper")]
+EVERY_STEP += [(mnist, "", "many")]
 TINY = "--generators 3 --width 4 --batch-size 6"
 
 
@@ -784,6 +795,55 @@ def test_a_runs_step_has_the_gradients_of_its_equations(script, flags):
         got = torch.cat([grad.flatten() for grad in gradients(getattr(run.model, name))])
         expected = torch.cat([grad.flatten() for grad in expected])
         assert (got - expected).norm() < 1e-3 * expected.norm(), name
+
+
+@pytest.mark.parametrize("slack", [0, 1])
+def test_the_shared_step_has_the_gradients_of_its_equations(slack):
+    run, _ = untrained(mnist, "--preset many --generators 2 --width 4")
+    G, D, C = (
+        net.double() for net in (run.model.generators, run.model.discriminator, run.model.guide)
+    )
+    G.codes.copy_(normal(2, mnist.AXES))
+    real, z = 30 * normal(12, 1, 28, 28).double(), normal(12, 16, seed=1).double()
+    d_loss = g_loss = 0
+    for x, noise in zip(real[:, None], z, strict=True):
+        i = C(x).argmax()
+        fake = G.network(torch.cat([noise, G.codes[i]])[None, None])[0]
+        d_loss += -D(x).sigmoid().log() - (1 - D(fake.detach()).sigmoid()).log()
+        g_loss += -D(fake).sigmoid().log() - 0.7 * C(fake).softmax(dim=1)[0, i].log() * (1 - slack)
+    expected = [
+        torch.autograd.grad(loss / 12, [*net.parameters()])
+        for loss, net in [(d_loss, D), (g_loss, G)]
+    ]
+    mnist.shared_step(G, D, C, sgd(G), sgd(D, 0), real, z, beta=0.7, slack=slack)
+    torch.testing.assert_close([gradients(D), gradients(G)], expected)
+
+
+@on_devices
+def test_the_shared_classifier_is_k_means_own_rule(device, tmp_path):
+    data = mnist.load_data(mnist.BUNDLED, device)
+    run = mnist.new_run(mnist.configure(preset="many", generators=40), data, tmp_path)
+    model, x = run.model, mnist.pixels(data.x)
+    nearest, _ = scipy.cluster.vq.vq(x.flatten(1).cpu().numpy(), model.centers.cpu().numpy())
+    assert (model.guide(x).argmax(dim=1).cpu().numpy() == nearest).mean() > 0.999
+    assert model.mixture.tolist() == approx(np.bincount(nearest) / len(x), abs=1e-3)
+    assert torch.equal(model.average.codes, model.generators.codes)
+    stretch = torch.pdist(model.generators.codes) / torch.pdist(model.centers)
+    assert stretch.min() == approx(stretch.max().item(), rel=1e-3) and stretch.min() > 0
+
+
+def test_the_classifier_keeps_shared_generators_apart(tmp_path):
+    data, inside = mnist.load_data(mnist.BUNDLED), {}
+    for beta in (0.0, 0.02):
+        sizes = {"generators": 20, "width": 8, "batch_size": 16, "steps": 150}
+        run = mnist.new_run(mnist.configure(preset="many", beta=beta, **sizes), data, tmp_path)
+        take_step = mnist.stepper(run, data)
+        for _ in range(run.steps):
+            take_step()
+        images, owners = mnist.sample(run.model, 300)
+        nearest = kmeans.nearest(mnist.as_points(run.model, images), run.model.centers)
+        inside[beta] = (nearest == owners).float().mean()
+    assert inside[0] < 0.3 and inside[0.02] > 0.7
 
 
 def test_the_dmgan_step_has_the_gradients_of_its_equations():
@@ -860,8 +920,7 @@ def test_each_lambda_weighs_its_own_term(monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["meta", *DEVICES])
-@pytest.mark.parametrize("preset", ["fast", "paper"])
-@pytest.mark.parametrize(("script", "flags"), STEPS)
+@pytest.mark.parametrize(("script", "flags", "preset"), EVERY_STEP)
 def test_a_step_stays_on_the_device(script, flags, preset, device):
     """On meta tensors, reading a value or a data-dependent shape raises."""
     run, data = untrained_on(device, script, f"{flags} --preset {preset} {TINY}")
@@ -892,8 +951,7 @@ def eager_and_replayed(script, flags, stepper):
 
 
 @needs_cuda
-@pytest.mark.parametrize("preset", ["fast", "paper"])
-@pytest.mark.parametrize(("script", "flags"), STEPS)
+@pytest.mark.parametrize(("script", "flags", "preset"), EVERY_STEP)
 def test_cuda_graphs_equal_eager_steps(script, flags, preset):
     flags += f" --preset {preset} {TINY} --penalty-every 2"
     torch.testing.assert_close(*eager_and_replayed(script, flags, script.stepper), rtol=0, atol=0)
@@ -1802,7 +1860,7 @@ def test_a_checkpoint_cannot_run_code_or_crash(project, tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--generators 0", "--generators two", "--generators 101", "--steps 1.5", "--beta nan",
+        "--generators 0", "--generators two", "--generators 5001", "--steps 1.5", "--beta nan",
         "--lr -1", "--batch-size 999999", "--steps 1 --epochs 1", "--device abacus",
         "--device meta", "--sample 0", "--sample 999999999", "--evaluate --resume", "--unknown",
     ],
@@ -1846,6 +1904,25 @@ def test_table_1_rows_resume_on_colour_without_labels(
     with interrupted(mnist, monkeypatch):
         project.train(tmp_path / "cut", *flags)
     assert_same_run(project.train(tmp_path / "cut", "--resume"), whole)
+
+
+def test_many_generators_resume_sample_and_report(tmp_path, monkeypatch, capsys):
+    np.savez(tmp_path / "digits.npz", images=DIGITS["images"][::10])
+    data = ["--data", str(tmp_path / "digits.npz"), "--device", "cpu"]
+    flags = [*data, *shlex.split("--preset many --generators 120 --width 4 --steps 4")]
+    mnist.main([*flags, "--out", str(tmp_path / "whole")])
+    report = capsys.readouterr().out
+    assert "120 generators: " in report and "Generator 0" not in report
+    with interrupted(mnist, monkeypatch):
+        mnist.main([*flags, "--out", str(tmp_path / "cut")])
+    mnist.main(["--resume", "--device", "cpu", "--out", str(tmp_path / "cut")])
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    mnist.main(["--sample", "900", "--out", str(tmp_path / "cut")])
+    assert 100 < np.load(tmp_path / "cut/samples.npz")["generator"].max() < 120
+    out = ["--out", str(tmp_path / "refused")]
+    assert "--preset many" in refusal(mnist, *data, *out, "--generators", "101")
+    for flag in ("--loss began", "--guide orthogonal", "--mixture uniform", "--fakes fresh"):
+        assert flag.split()[0] in refusal(mnist, *flags, *out, *flag.split())
 
 
 @pytest.mark.usefixtures("unscored")
@@ -2024,6 +2101,7 @@ def test_every_setting_changes_training(script, tmp_path):
     @functools.cache
     def weights(flags):
         flags = f"--generators 2 --width 4 --batch-size 8 --guide-steps 2 --steps 3 {flags}"
+        flags = f"--slack 0 {flags}"  # so that C always has a say
         config = settings(script, "--autoencoder-steps 1 " * (script is celeba) + flags)
         run = script.new_run(config, data, tmp_path / flags)
         take_step = script.stepper(run, data)
@@ -2036,6 +2114,7 @@ def test_every_setting_changes_training(script, tmp_path):
         if name not in ("steps", "epochs"):
             other = {int: 3, float: 0.25}[type(about["within"][0])] if about["within"] else None
             other = other or about["words"][1]
+            other = 1 if name == "slack" else other
             base = "--loss began --began-gamma 2" * name.startswith("began")
             assert other != setting.default
             assert weights(f"{base} --{name.replace('_', '-')} {other}") != weights(base), name
@@ -2142,7 +2221,7 @@ def test_the_scripts_copies_are_identical():
     baselines = (
         "baseline_step critic_loss wasserstein_d_loss wasserstein_g_loss wasserstein_penalty "
     )
-    baselines += "autoencoder_loss began_d_loss vae_loss orthogonal_loss update_average configure"
+    baselines += "autoencoder_loss began_d_loss vae_loss orthogonal_loss update_average"
     for a, b, names in [
         (gaussians, mnist, f"{mssgan} offline_step train"),
         (mnist, celeba, f"{mssgan} {baselines}"),

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dmgan_ms as dmgan
-from benchmarks.runner import FIGURES, Job, finish, mean_and_spread, print_row, timed
+from benchmarks.runner import FIGURES, Job, finish, print_row, timed
 from mssgan_mnist import fit
 
 LAMBDAS = [0, 1, 1.5]
@@ -22,7 +22,7 @@ COLORS = ["red", "yellow", "blue", "black", "white"]
 PROMPTS = ["a small {} bird", "this bird is {} with a short beak", "a {} bird with {} wings"]
 BIRDS = Job(dmgan.NAME, "--data data/birds", seed=0)
 SWEEP = {v: Job(dmgan.NAME, f"--data data/birds --steps 2000 --lambda-ms {v}", 0) for v in LAMBDAS}
-SHAPES = {v: [Job(dmgan.NAME, f"--lambda-ms {v}", seed) for seed in range(3)] for v in LAMBDAS}
+SHAPES = {v: [Job(dmgan.NAME, f"--lambda-ms {v}", seed) for seed in range(3)] for v in (0, 0.3)}
 
 
 def figure_2(jobs: dict[float, Job], captions: list[str], name: str) -> None:
@@ -38,19 +38,13 @@ def figure_2(jobs: dict[float, Job], captions: list[str], name: str) -> None:
 
 
 def shapes() -> None:
-    print("{seconds:.0f} s, {memory:.2f} GB".format(**timed(SHAPES[1][0])))
     finish(job for jobs in SHAPES.values() for job in jobs)
-    forms = {"match": ".3f", "modes": ".1f", "diversity": ".3f", "r_precision": ".3f"}
+    forms = {"match": ".1%", "modes": ".2f", "effective_modes": ".1f", "diversity": ".3f"}
     for value, jobs in SHAPES.items():
         scores = [job.summary()["scores"] for job in jobs]
-        print_row(
-            value, *(mean_and_spread([s["model"][k] for s in scores], f) for k, f in forms.items())
-        )
+        cells = ([f"{s['model'][key]:{form}}" for s in scores] for key, form in forms.items())
+        print_row(value, *map(", ".join, cells))
     print_row("Real", *(f"{scores[0]['real'][key]:{form}}" for key, form in forms.items()))
-    captions = [
-        f"a {color} {shape}" for color, shape in zip(dmgan.PAINTS, dmgan.SHAPES, strict=False)
-    ]
-    figure_2({value: jobs[0] for value, jobs in SHAPES.items()}, captions, "shapes.png")
 
 
 def histograms(images: Tensor) -> Tensor:

@@ -1,33 +1,35 @@
 """The tables and figures of docs/gaussians.md.
 
-python -m benchmarks.gaussians [default] [baselines] [ablations] [skewed] [figures]
+python -m benchmarks.gaussians [default] [paper] [baselines] [borders] [ablations] [skewed]
 """
 
-import shutil
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 import mssgan_gaussians as gaussians
-from benchmarks.runner import FIGURES, FOLDER, Job, finish, print_row, span, timed
+from benchmarks.lessons import POINTS
+from benchmarks.runner import FIGURES, FOLDER, Job, finish, least_inside, print_row, span, timed
 
 DEFAULT = ["--generators 2", "--generators 4", "--generators 8", "--data grid"]
+PAPER = [f"--preset paper --generators {k}" for k in (2, 4, 8)]
 BASELINES = [
-    "--preset paper",
     "--generators 1",
     "--generators 1 --data grid",
     "--generators 1 --penalty 0",
     "--generators 8 --penalty 0",
     "--generators 4 --beta 0",
+    f"{POINTS} --beta 0",
+    POINTS,
 ]
 ABLATIONS = [
     "--generators 4 --networks paper",
     "--generators 4 --penalty 0",
     "--generators 4 --cooldown 0",
     "--generators 4 --adam-beta1 0.5 --adam-beta2 0.999",
-    "--generators 4 --start origin",
-    "--generators 4 --start origin --beta 0",
     "--data grid --start origin",
 ]
 
@@ -55,14 +57,57 @@ def default() -> None:
         for side in ("model", "real"):
             scores = [job.summary()["scores"][side] for job in jobs(flags)]
             print_scores(f"`{flags}`, {side}", scores, f"{seconds} s")
+        inside = [least_inside(job.summary()["scores"]) for job in jobs(flags)]
+        print("Inside, worst generator:", span(inside, ".1%"))
+
+
+def paper() -> None:
+    """Figure 5 at the paper's settings, on seed 0."""
+    table(PAPER)
+    table(["--preset paper --noise 100"], seeds=2)
+    figure = Figure((10, 3.6), layout="constrained")
+    for ax, flags in zip(figure.subplots(1, 3), PAPER, strict=True):
+        run = jobs(flags)[0].load()
+        gaussians.draw_points(ax, *gaussians.sample(run.model, 5000), run.data)
+        title = f"K = {run.model.k}, β = {run.settings.beta}"
+        ax.set(title=title, xlim=(-1.4, 1.4), ylim=(-1.4, 1.4))
+    figure.savefig(FIGURES / "ring.png")
+
+
+def save_points(name: str, points: np.ndarray) -> Path:
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    np.save(FOLDER / name, points)
+    return FOLDER / name
+
+
+def borders() -> None:
+    """Six generators on a noisy circle: how full is the emptiest 3 degrees?"""
+    rng = np.random.RandomState(1)
+    angles = rng.uniform(0, 2 * np.pi, 200_000)
+    path = save_points("circle.npy", rng.normal([np.cos(angles), np.sin(angles)], 0.04).T)
+    rows = {f: jobs(f"--data {path} --generators 6 {f}") for f in ("--slack 0", "")}
+    finish(job for row in rows.values() for job in row)
+    figure = Figure((7.5, 4), layout="constrained")
+    for ax, (flags, row) in zip(figure.subplots(1, 2), rows.items(), strict=True):
+        thinnest = []
+        for job in row:
+            run = job.load()
+            x, y = run.data.to_units(gaussians.sample(run.model, 120_000, job.seed)[0]).T
+            counts, _ = np.histogram(np.arctan2(y, x), 120, (-np.pi, np.pi))
+            thinnest.append(counts.min() / 1000)
+        inside = [least_inside(job.summary()["scores"]) for job in row]
+        print_row(flags or "default", span(thinnest, ".2f"), span(inside, ".1%"))
+        run = row[0].load()
+        gaussians.draw_points(ax, *gaussians.sample(run.model, 5000), run.data)
+        ax.set_title(f"K = 6, β = {run.settings.beta}, slack {run.settings.slack}")
+    figure.savefig(FIGURES / "borders.png")
 
 
 def skewed() -> None:
     """The ring, with weights that fall geometrically to a thirtieth of the first."""
     rng, modes, shares = np.random.RandomState(0), gaussians.MODES["ring"], np.geomspace(30, 1, 8)
     chosen = rng.choice(8, 500_000, p=shares / shares.sum())
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    np.save(path := FOLDER / "skewed.npy", rng.normal(modes[chosen], gaussians.SIGMA))
+    path = save_points("skewed.npy", rng.normal(modes[chosen], gaussians.SIGMA))
     rows = {f: jobs(f"--data {path} {f}") for f in ("", "--generators 1")}
     rows["--mixture uniform"] = jobs(f"--data {path} --mixture uniform", seeds=2)
     finish(job for row in rows.values() for job in row)
@@ -75,25 +120,14 @@ def skewed() -> None:
         print_scores(f"`{flags}`" if flags else "default", scores)
 
 
-def figures() -> None:
-    """Figure 5, and the README's animation from the seed whose plain GAN has the median score."""
-    plain, ours = (jobs(f"--generators {k} --penalty 0") for k in (1, 8))
-    finish([*plain, *ours, ring := jobs("--generators 4")[0]])
-    seed = sorted(plain, key=lambda job: job.summary()["scores"]["model"]["reverse_kl"])[2].seed
-    runs = {"Plain GAN": plain[seed].load(), "MSSGAN": ours[seed].load()}
-    FIGURES.mkdir(parents=True, exist_ok=True)
-    gaussians.animate(runs, (-1.5, 1.5), (-1.5, 1.5), FIGURES / "collapse.gif")
-    shutil.copy(ring.out / "figure5_samples.png", FIGURES / "ring.png")
-    print(f"The animation shows seed {seed}")
-
-
 if __name__ == "__main__":
     parts = {
         "default": default,
+        "paper": paper,
         "baselines": lambda: table(BASELINES),
+        "borders": borders,
         "ablations": lambda: table(ABLATIONS, seeds=2),
         "skewed": skewed,
-        "figures": figures,
     }
     for part in sys.argv[1:] or parts:
         parts[part]()

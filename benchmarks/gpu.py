@@ -29,9 +29,9 @@ from docs.examples import mssgan_plain
 DEVICE = "cuda"
 STEPS = 32  # a multiple of every --penalty-every, and enough to record both graphs
 PAPER_STEP = {  # flags that leave only Algorithm 1, which is all that the plain version does
-    gaussians: "--penalty 0",
-    mnist: "--penalty 0 --fakes fresh",
-    celeba: "--penalty 0 --fakes fresh --loss jsd --tied 0 --temperature 1",
+    gaussians: "--penalty 0 --slack 0",
+    mnist: "--penalty 0 --slack 0 --fakes fresh",
+    celeba: "--penalty 0 --slack 0 --fakes fresh --loss jsd --tied 0 --temperature 1",
 }
 
 

@@ -1,12 +1,11 @@
 """The tables and figures of docs/mnist.md.
 
-python -m benchmarks.mnist [default] [table1] [ablations]
+python -m benchmarks.mnist [default] [many] [table1] [ablations]
 """
 
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,8 @@ from torchvision.datasets import MNIST
 
 import kmeans
 import mssgan_mnist as mnist
-from benchmarks.runner import FIGURES, Job, finish, mean_and_spread, print_row, timed
+from benchmarks.lessons import DIGITS
+from benchmarks.runner import FIGURES, Job, finish, least_inside, mean_and_spread, print_row, timed
 
 TABLE_1 = {  # the steps give each row about the same time on the CPU of docs/mnist.md
     "Plain GAN": "--generators 1 --steps 2000",
@@ -51,10 +51,6 @@ def jobs(flags: str, seeds: int = 3) -> list[Job]:
     return [Job(mnist.NAME, flags, seed) for seed in range(seeds)]
 
 
-def least_inside(scores: dict[str, Any]) -> float:
-    return min(row["inside"] for row in scores["generators"])
-
-
 def nearest_distance(images: Tensor, training: Tensor) -> float:
     """The median distance, in pixels of range 0..1, from an image to its nearest training image."""
     points, known = (x.flatten(1) / 255 for x in (images, training))
@@ -63,21 +59,32 @@ def nearest_distance(images: Tensor, training: Tensor) -> float:
     )
 
 
-def default() -> None:
+def full_runs(flags: str) -> list[Job]:
     """Three timed runs, and whether their samples are copies of training images."""
-    runs = jobs("--generators 2")
+    runs = jobs(flags)
     costs = [timed(job) for job in runs]
     training = mnist.load_data(None, "cpu").x
     for job, cost in zip(runs, costs, strict=True):
         scores = job.summary()["scores"]
         distance = nearest_distance(mnist.sample(job.load().model, 2000, job.seed)[0], training)
         cells = [f"{value:.2f}" for value in (*scores["model"].values(), distance)]
-        cells += [f"{least_inside(scores):.1%}", "{seconds:.0f} s, {memory:.2f} GB".format(**cost)]
+        inside = sum(row["share"] * row["inside"] for row in scores["generators"])
+        cells += [f"{inside:.1%}", "{seconds:.0f} s, {memory:.2f} GB".format(**cost)]
         print_row(f"seed {job.seed}", *cells)
     distance = nearest_distance(MNIST("data", train=False).data[::5], training)
     print_row("real", *(f"{value:.2f}" for value in (*scores["real"].values(), distance)))
+    return runs
+
+
+def default() -> None:
     FIGURES.mkdir(parents=True, exist_ok=True)
-    shutil.copy(runs[0].out / "figure3_samples.png", FIGURES / "digits.png")
+    shutil.copy(full_runs("--generators 2")[0].out / "figure3_samples.png", FIGURES / "digits.png")
+
+
+def many() -> None:
+    full_runs("--preset many")
+    changes = ["", "--beta 0", "--generators 1"]
+    table({f"`{change}`": jobs(f"{DIGITS} {change}".strip()) for change in changes})
 
 
 def table(rows: dict[str, list[Job]]) -> None:
@@ -128,6 +135,6 @@ def ablations() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"default": default, "table1": table1, "ablations": ablations}
+    parts = {"default": default, "many": many, "table1": table1, "ablations": ablations}
     for part in sys.argv[1:] or parts:
         parts[part]()

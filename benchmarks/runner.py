@@ -99,12 +99,16 @@ def finish(jobs: Iterable[Job]) -> None:
                 print(line, file=sys.stderr)
 
 
+def least_inside(scores: dict[str, Any]) -> float:
+    return min(row["inside"] for row in scores["generators"])
+
+
 def mean_and_spread(values: list[float], form: str = ".1f") -> str:
     spread = f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else ""
     return f"{statistics.mean(values):{form}}{spread}"
 
 
-def span(values: list[float | None], form: str) -> str:
+def span(values: Iterable[float | None], form: str) -> str:
     known = [value for value in values if value is not None]
     ends = [f"{pick(known):{form}}" for pick in (min, max)] if known else ["none"]
     return " to ".join(dict.fromkeys(ends))
