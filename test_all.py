@@ -23,6 +23,7 @@ import sys
 import threading
 import types
 import zlib
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,7 @@ import mssgan_mnist as mnist
 from benchmarks import plain_dmgan
 from benchmarks.untrained import settings, untrained
 from docs.examples import mssgan_plain
+from test_fixtures.simulated_device import Simulated
 
 ROOT = Path(__file__).parent
 SCRIPTS = [gaussians, mnist, celeba, dmgan]
@@ -1626,6 +1628,48 @@ def test_a_run_moves_between_cuda_and_the_cpu(project, devices, tmp_path, monkey
         project.train(tmp_path, "--sample", 9, "--device", device)
         draws.append(np.load(tmp_path / "samples.npz")["samples"].astype(float))
     assert draws[0] == approx(draws[1], abs=1e-3 if project.script is gaussians else 2)
+
+
+@pytest.fixture(params=["cuda", "mps"])
+def simulated(request, monkeypatch):
+    """The name of a device whose rules the CPU keeps, with a cheap stand-in for Inception."""
+
+    def layers(_):
+        net = nn.Sequential(nn.AdaptiveAvgPool2d(2))
+        net.Conv2d_1a_3x3 = nn.Sequential(OrderedDict(conv=nn.Conv2d(3, 8, 2), flat=nn.Flatten()))
+        return net.requires_grad_(False)
+
+    monkeypatch.setattr(mnist.Figure, "savefig", lambda *_, **__: None)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(metrics, "download", lambda _: {})
+    monkeypatch.setattr(metrics, "inception_layers", layers)
+    with Simulated(request.param):
+        yield request.param
+
+
+def test_every_command_keeps_a_devices_rules(project, simulated, tmp_path, monkeypatch):
+    flags = ["--device", simulated, "--eager"]
+    flags += ["--fid-samples", 10] * (project.script in (celeba, dmgan))
+    monkeypatch.setattr(celeba, "check_generators", lambda *_: [])  # slow, and the same in digits
+    with monkeypatch.context() as patch:
+        patch.setattr(project.script, "finish", lambda *_: None)  # --evaluate runs it
+        project.train(tmp_path, "--steps", 1, *flags)
+        project.train(tmp_path, "--resume", "--steps", 2, *flags)
+    project.train(tmp_path, "--sample", 3, *flags)
+    project.train(tmp_path, "--evaluate", *flags)
+    summary = json.loads((tmp_path / "metrics.json").read_text())
+    assert summary["device"] == simulated and "model" in summary["scores"]
+
+
+def test_shared_generators_and_the_metrics_command_keep_a_devices_rules(simulated, tmp_path):
+    data = mnist.load_data(Project(mnist, tmp_path).data, simulated)
+    run = mnist.new_run(mnist.configure(preset="many", generators=5, width=4), data, tmp_path)
+    assert mnist.stepper(run, data, eager=True)().device.type == simulated
+    assert mnist.sample(run.model, 3)[0].device.type == simulated
+    folders = [str(save_pictures(tmp_path / str(shift), 6, shift)) for shift in (0, 9)]
+    metrics.main([*folders, "--device", simulated])
+    with pytest.raises(RuntimeError, match="one device"):  # the simulation notices a mistake
+        run.model.discriminator(torch.zeros(1, 1, 28, 28))
 
 
 @pytest.mark.usefixtures("unscored")
