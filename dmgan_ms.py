@@ -1262,6 +1262,10 @@ def evaluate(run: Run, data: Data, options: Options, seed: int = 0) -> dict[str,
 # ---- 8. Plots ------------------------------------------------------------------------------------
 
 
+def symbols(run: Run) -> str:
+    return f"λ = {run.settings.lambda_ms:g}"
+
+
 def show_rows(ax: Any, images: Tensor, columns: int, captions: list[str]) -> None:
     """uint8 images in a grid, with a caption to the left of each row."""
     grid = make_grid(images.cpu(), nrow=columns, padding=1, pad_value=255).permute(1, 2, 0)
@@ -1679,10 +1683,10 @@ def save_scores(run: Run, scores: dict[str, Any]) -> None:
 
 @contextmanager
 def figure(run: Run, name: str, size: tuple[float, float], panels: int = 1) -> Iterator[Any]:
-    """Axes to draw on. The saved picture names its data and its step."""
+    """Axes to draw on. The saved picture names its data, its main settings and its step."""
     fig = Figure(figsize=size, layout="constrained")
     yield fig.subplots(1, panels)
-    fig.supxlabel(f"{run.data.name}, step {run.step:,}", size=8, parse_math=False)
+    fig.supxlabel(f"{run.data.name}, {symbols(run)}, step {run.step:,}", size=8, parse_math=False)
     with metrics.whole_file(run.out / name) as file:
         fig.savefig(file, format="png")
 

@@ -1091,6 +1091,10 @@ def evaluate(run: Run, data: Data, options: Options, seed: int = 0) -> dict[str,
 COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
 
 
+def symbols(run: Run) -> str:
+    return f"K = {run.model.k:,}, β = {run.settings.beta:g}"
+
+
 def show_rows(ax: Axes, images: Tensor, groups: int, name: str) -> None:
     """Images ten to a row, in `groups` equal blocks of rows."""
     grid = make_grid(images.cpu(), nrow=10, padding=1, pad_value=60).permute(1, 2, 0)
@@ -1466,10 +1470,10 @@ def save_scores(run: Run, scores: dict[str, Any]) -> None:
 
 @contextmanager
 def figure(run: Run, name: str, size: tuple[float, float], panels: int = 1) -> Iterator[Any]:
-    """Axes to draw on. The saved picture names its data and its step."""
+    """Axes to draw on. The saved picture names its data, its main settings and its step."""
     fig = Figure(figsize=size, layout="constrained")
     yield fig.subplots(1, panels)
-    fig.supxlabel(f"{run.data.name}, step {run.step:,}", size=8, parse_math=False)
+    fig.supxlabel(f"{run.data.name}, {symbols(run)}, step {run.step:,}", size=8, parse_math=False)
     with metrics.whole_file(run.out / name) as file:
         fig.savefig(file, format="png")
 

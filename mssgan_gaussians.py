@@ -281,7 +281,7 @@ class Config:
     networks: str = flag("fast", "layers of G and D", words=("fast", "paper"))
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
     start: str = flag("subspace", "where each generator begins", words=("subspace", "origin"))
-    slack: float = flag(0.23, "share of its samples that may stray before C fines a G", (0.0, 1.0))
+    slack: float = flag(0.25, "share of its samples that may stray before C fines a G", (0.0, 1.0))
     cooldown: float = flag(0.8, "last share of the run, over which the rates fall", (0.0, 1.0))
     penalty: float = flag(0.05, "weight of D's gradient penalty", (0.0, 1e3))
     penalty_every: int = flag(4, "steps between penalties", (1, 100))
@@ -689,6 +689,10 @@ def evaluate(run: Run, data: Data, seed: int = 0) -> dict[str, Any]:
 COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
 
 
+def symbols(run: Run) -> str:
+    return f"K = {run.model.k:,}, β = {run.settings.beta:g}"
+
+
 def colors(owners: Tensor) -> np.ndarray:
     return to_rgba_array(COLORS)[owners.cpu().numpy() % len(COLORS)]
 
@@ -726,7 +730,7 @@ def plot_results(run: Run, data: Data) -> None:
         draw_points(right, *sample(model, 5000), run.data)
         right.set(title="Samples, by generator, on the classifier's regions", xlim=xlim, ylim=ylim)
     if run.frames:
-        animate({run.data.name: run}, xlim, ylim, run.out / "training.gif")
+        animate({symbols(run): run}, xlim, ylim, run.out / "training.gif")
 
 
 def animate(runs: dict[str, Run], xlim: Any, ylim: Any, path: Path) -> None:
@@ -1043,10 +1047,10 @@ def save_scores(run: Run, scores: dict[str, Any]) -> None:
 
 @contextmanager
 def figure(run: Run, name: str, size: tuple[float, float], panels: int = 1) -> Iterator[Any]:
-    """Axes to draw on. The saved picture names its data and its step."""
+    """Axes to draw on. The saved picture names its data, its main settings and its step."""
     fig = Figure(figsize=size, layout="constrained")
     yield fig.subplots(1, panels)
-    fig.supxlabel(f"{run.data.name}, step {run.step:,}", size=8, parse_math=False)
+    fig.supxlabel(f"{run.data.name}, {symbols(run)}, step {run.step:,}", size=8, parse_math=False)
     with metrics.whole_file(run.out / name) as file:
         fig.savefig(file, format="png")
 

@@ -523,7 +523,8 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): 
     | {"penalty": 2.0, "penalty_every": 1, "d_steps": 3},
     # Without the penalty and a gamma above 1, BEGAN collapses onto the easiest digit, 1.
     ("fast", "began"): {"batch_size": 32, "penalty": 2.0},
-    ("fast", "beganv3"): {"batch_size": 32, "penalty": 2.0, "began_gamma": 1.2},
+    # At D's usual rate, exp(log_variance) can leap by thousands in one step and wreck the run.
+    ("fast", "beganv3"): {"batch_size": 32, "penalty": 2.0, "began_gamma": 1.2, "lr_d": 1e-3},
     ("fast", "orthogonal"): {"mixture": "uniform"},
 }
 HELP_NOTES = "A * marks what the paper leaves open. --preset many is fast, but for"
@@ -1033,6 +1034,10 @@ COLORS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0
 SHOWN = 20  # generators in a figure
 
 
+def symbols(run: Run) -> str:
+    return f"K = {run.model.k:,}, β = {run.settings.beta:g}"
+
+
 def show_rows(ax: Axes, images: Tensor, groups: int, name: str) -> None:
     """Images ten to a row, in `groups` equal blocks of rows."""
     grid = make_grid(images.cpu(), nrow=10, padding=1, pad_value=60).permute(1, 2, 0)
@@ -1376,10 +1381,10 @@ def save_scores(run: Run, scores: dict[str, Any]) -> None:
 
 @contextmanager
 def figure(run: Run, name: str, size: tuple[float, float], panels: int = 1) -> Iterator[Any]:
-    """Axes to draw on. The saved picture names its data and its step."""
+    """Axes to draw on. The saved picture names its data, its main settings and its step."""
     fig = Figure(figsize=size, layout="constrained")
     yield fig.subplots(1, panels)
-    fig.supxlabel(f"{run.data.name}, step {run.step:,}", size=8, parse_math=False)
+    fig.supxlabel(f"{run.data.name}, {symbols(run)}, step {run.step:,}", size=8, parse_math=False)
     with metrics.whole_file(run.out / name) as file:
         fig.savefig(file, format="png")
 

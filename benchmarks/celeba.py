@@ -25,7 +25,7 @@ ABLATIONS = ["--tied 0", "--loss jsd", "--temperature 1"]
 
 
 def short(flags: str) -> Job:
-    return Job(celeba.NAME, f"{flags} --fid-samples 300", seed=0)
+    return Job(celeba.NAME, f"{flags} --slack 0 --fid-samples 300", seed=0)
 
 
 def print_scores(name: str, job: Job, side: str = "model") -> None:
@@ -71,7 +71,8 @@ def table2() -> None:
 
 def ablations() -> None:
     jobs = {f"`{flags}`": short(f"{flags} {TABLE_2['MSSGAN']}") for flags in ABLATIONS}
-    jobs |= {f"`{flags}`, full length": Job(celeba.NAME, flags, seed=0) for flags in ABLATIONS[:2]}
+    for flags in ["", *ABLATIONS[:2]]:
+        jobs[f"`{flags}`, full length"] = Job(celeba.NAME, f"{flags} --slack 0", seed=0)
     finish(jobs.values())
     for name, job in jobs.items():
         print_scores(name, job)

@@ -1,6 +1,6 @@
 """The tables and figures of docs/gaussians.md.
 
-python -m benchmarks.gaussians [default] [paper] [baselines] [borders] [ablations] [skewed]
+python -m benchmarks.gaussians [default] [paper] [baselines] [borders] [lesson] [ablations] [skewed]
 """
 
 import sys
@@ -22,14 +22,14 @@ BASELINES = [
     "--generators 1 --penalty 0",
     "--generators 8 --penalty 0",
     "--generators 4 --beta 0",
-    f"{POINTS} --beta 0",
-    POINTS,
 ]
 ABLATIONS = [
     "--generators 4 --networks paper",
     "--generators 4 --penalty 0",
     "--generators 4 --cooldown 0",
     "--generators 4 --adam-beta1 0.5 --adam-beta2 0.999",
+    "--generators 4 --start origin",
+    "--generators 4 --start origin --beta 0",
     "--data grid --start origin",
 ]
 
@@ -63,14 +63,13 @@ def default() -> None:
 
 def paper() -> None:
     """Figure 5 at the paper's settings, on seed 0."""
-    table(PAPER)
-    table(["--preset paper --noise 100"], seeds=2)
+    table(PAPER, seeds=3)
+    table(["--preset paper --noise 100"], seeds=1)
     figure = Figure((10, 3.6), layout="constrained")
     for ax, flags in zip(figure.subplots(1, 3), PAPER, strict=True):
         run = jobs(flags)[0].load()
         gaussians.draw_points(ax, *gaussians.sample(run.model, 5000), run.data)
-        title = f"K = {run.model.k}, β = {run.settings.beta}"
-        ax.set(title=title, xlim=(-1.4, 1.4), ylim=(-1.4, 1.4))
+        ax.set(title=gaussians.symbols(run), xlim=(-1.4, 1.4), ylim=(-1.4, 1.4))
     figure.savefig(FIGURES / "ring.png")
 
 
@@ -99,7 +98,7 @@ def borders() -> None:
         print_row(flags or "default", span(thinnest, ".2f"), span(inside, ".1%"))
         run = row[0].load()
         gaussians.draw_points(ax, *gaussians.sample(run.model, 5000), run.data)
-        ax.set_title(f"K = 6, β = {run.settings.beta}, slack {run.settings.slack}")
+        ax.set_title(f"{gaussians.symbols(run)}, slack {run.settings.slack}")
     figure.savefig(FIGURES / "borders.png")
 
 
@@ -108,8 +107,8 @@ def skewed() -> None:
     rng, modes, shares = np.random.RandomState(0), gaussians.MODES["ring"], np.geomspace(30, 1, 8)
     chosen = rng.choice(8, 500_000, p=shares / shares.sum())
     path = save_points("skewed.npy", rng.normal(modes[chosen], gaussians.SIGMA))
-    rows = {f: jobs(f"--data {path} {f}") for f in ("", "--generators 1")}
-    rows["--mixture uniform"] = jobs(f"--data {path} --mixture uniform", seeds=2)
+    rows = {f: jobs(f"--data {path} --slack 0 {f}") for f in ("", "--generators 1")}
+    rows["--mixture uniform"] = jobs(f"--data {path} --slack 0 --mixture uniform", seeds=2)
     finish(job for row in rows.values() for job in row)
     for flags, row in rows.items():
         scores = []
@@ -124,9 +123,10 @@ if __name__ == "__main__":
     parts = {
         "default": default,
         "paper": paper,
-        "baselines": lambda: table(BASELINES),
+        "baselines": lambda: table([f"{flags} --slack 0" for flags in BASELINES]),
         "borders": borders,
-        "ablations": lambda: table(ABLATIONS, seeds=2),
+        "lesson": lambda: table([f"{POINTS} --beta 0", POINTS]),
+        "ablations": lambda: table([f"{flags} --slack 0" for flags in ABLATIONS], seeds=2),
         "skewed": skewed,
     }
     for part in sys.argv[1:] or parts:

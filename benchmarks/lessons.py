@@ -27,7 +27,7 @@ LESSONS = {
 
 
 def points(runs: list[gaussians.Run]) -> None:
-    named = {f"K = {run.model.k}, β = {run.settings.beta:g}": run for run in runs}
+    named = {gaussians.symbols(run): run for run in runs}
     gaussians.animate(named, (-1.5, 1.5), (-1.5, 1.5), FIGURES / "lesson_points.gif")
 
 
@@ -36,7 +36,7 @@ def digits(runs: list[mnist.Run]) -> None:
     names = ["Without the classifier", "With it"]
     for ax, name, run in zip(figure.subplots(1, 2), names, runs, strict=True):
         mnist.show_rows(ax, mnist.sample(run.model, 100)[0], 1, "")
-        ax.set(yticks=[], title=f"{name}: K = {run.model.k:,}, β = {run.settings.beta:g}")
+        ax.set(yticks=[], title=f"{name}: {mnist.symbols(run)}")
     figure.savefig(FIGURES / "lesson_digits.png")
 
 
@@ -47,7 +47,7 @@ def captions(runs: list[dmgan.Run]) -> None:
         torch.manual_seed(0)
         images = dmgan.generate(run.model, [text for text in texts for _ in range(12)])
         dmgan.show_rows(ax, torch.stack([*images]), 12, texts)
-        ax.set_title(f"λ = {run.settings.lambda_ms:g}")
+        ax.set_title(dmgan.symbols(run))
     figure.savefig(FIGURES / "lesson_captions.png")
 
 

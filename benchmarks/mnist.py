@@ -1,6 +1,6 @@
 """The tables and figures of docs/mnist.md.
 
-python -m benchmarks.mnist [default] [many] [table1] [ablations]
+python -m benchmarks.mnist [default] [many] [lesson] [table1] [ablations]
 """
 
 import shutil
@@ -59,9 +59,9 @@ def nearest_distance(images: Tensor, training: Tensor) -> float:
     )
 
 
-def full_runs(flags: str) -> list[Job]:
-    """Three timed runs, and whether their samples are copies of training images."""
-    runs = jobs(flags)
+def full_runs(flags: str, seeds: int) -> list[Job]:
+    """Timed runs, and whether their samples are copies of training images."""
+    runs = jobs(flags, seeds)
     costs = [timed(job) for job in runs]
     training = mnist.load_data(None, "cpu").x
     for job, cost in zip(runs, costs, strict=True):
@@ -78,11 +78,15 @@ def full_runs(flags: str) -> list[Job]:
 
 def default() -> None:
     FIGURES.mkdir(parents=True, exist_ok=True)
-    shutil.copy(full_runs("--generators 2")[0].out / "figure3_samples.png", FIGURES / "digits.png")
+    first, *_ = full_runs("--generators 2", seeds=2)
+    shutil.copy(first.out / "figure3_samples.png", FIGURES / "digits.png")
 
 
 def many() -> None:
-    full_runs("--preset many")
+    full_runs("--preset many", seeds=1)
+
+
+def lesson() -> None:
     changes = ["", "--beta 0", "--generators 1"]
     table({f"`{change}`": jobs(f"{DIGITS} {change}".strip()) for change in changes})
 
@@ -105,7 +109,7 @@ def table(rows: dict[str, list[Job]]) -> None:
 
 
 def table1() -> None:
-    rows = {name: jobs(flags) for name, flags in TABLE_1.items()}
+    rows = {name: jobs(f"{flags} --slack 0") for name, flags in TABLE_1.items()}
     table(rows)
     draw_rows({name: row[0] for name, row in rows.items()}, FIGURES)
 
@@ -131,10 +135,16 @@ def draw_rows(rows: dict[str, Job], folder: Path) -> None:
 
 
 def ablations() -> None:
-    table({f"`{flags}`": jobs(f"{flags} --steps 1200", seeds=1) for flags in ABLATIONS})
+    table({f"`{flags}`": jobs(f"{flags} --slack 0 --steps 1200", seeds=1) for flags in ABLATIONS})
 
 
 if __name__ == "__main__":
-    parts = {"default": default, "many": many, "table1": table1, "ablations": ablations}
+    parts = {
+        "default": default,
+        "many": many,
+        "lesson": lesson,
+        "table1": table1,
+        "ablations": ablations,
+    }
     for part in sys.argv[1:] or parts:
         parts[part]()
