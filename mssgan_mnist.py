@@ -761,7 +761,8 @@ def new_run(config: Config, data: Data, out: Path | str, labels: Tensor | None =
 def check_networks(config: Config, k: int, own_labels: bool) -> None:
     if config.networks != "shared":
         if k > 100 or k * config.width**2 > 2**19:
-            fail("keep --generators to 100 and their count x --width^2 to 2^19, or --preset many")
+            limits = "keep --generators to 100, and --generators x --width^2 to 2^19"
+            fail(f"the networks would need too much memory; {limits}, or use --preset many")
         return
     if own_labels:
         fail("shared networks find their own subspaces; leave out your labels")

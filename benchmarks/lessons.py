@@ -48,7 +48,7 @@ def captions(runs: list[dmgan.Run]) -> None:
         images = dmgan.generate(run.model, [text for text in texts for _ in range(12)])
         dmgan.show_rows(ax, torch.stack([*images]), 12, texts)
         ax.set_title(dmgan.symbols(run))
-    figure.savefig(FIGURES / "lesson_captions.png")
+    figure.savefig(FIGURES / "lesson_captions.png", bbox_inches="tight")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The tables and figures of docs/mnist.md.
 
-python -m benchmarks.mnist [default] [many] [lesson] [table1] [ablations]
+python -m benchmarks.mnist [default] [lesson] [table1] [ablations]
 """
 
 import shutil
@@ -59,31 +59,23 @@ def nearest_distance(images: Tensor, training: Tensor) -> float:
     )
 
 
-def full_runs(flags: str, seeds: int) -> list[Job]:
-    """Timed runs, and whether their samples are copies of training images."""
-    runs = jobs(flags, seeds)
-    costs = [timed(job) for job in runs]
-    training = mnist.load_data(None, "cpu").x
-    for job, cost in zip(runs, costs, strict=True):
-        scores = job.summary()["scores"]
-        distance = nearest_distance(mnist.sample(job.load().model, 2000, job.seed)[0], training)
-        cells = [f"{value:.2f}" for value in (*scores["model"].values(), distance)]
-        inside = sum(row["share"] * row["inside"] for row in scores["generators"])
-        cells += [f"{inside:.1%}", "{seconds:.0f} s, {memory:.2f} GB".format(**cost)]
-        print_row(f"seed {job.seed}", *cells)
+def full_run(flags: str) -> Job:
+    """A timed run, and whether its samples are copies of training images."""
+    job = Job(mnist.NAME, flags, seed=0)
+    cost, training = timed(job), mnist.load_data(None, "cpu").x
+    scores = job.summary()["scores"]
+    distance = nearest_distance(mnist.sample(job.load().model, 2000, job.seed)[0], training)
+    cells = [f"{value:.2f}" for value in (*scores["model"].values(), distance)]
+    inside = sum(row["share"] * row["inside"] for row in scores["generators"])
+    print_row(flags, *cells, f"{inside:.1%}", "{seconds:.0f} s, {memory:.2f} GB".format(**cost))
     distance = nearest_distance(MNIST("data", train=False).data[::5], training)
     print_row("real", *(f"{value:.2f}" for value in (*scores["real"].values(), distance)))
-    return runs
+    return job
 
 
 def default() -> None:
     FIGURES.mkdir(parents=True, exist_ok=True)
-    first, *_ = full_runs("--generators 2", seeds=2)
-    shutil.copy(first.out / "figure3_samples.png", FIGURES / "digits.png")
-
-
-def many() -> None:
-    full_runs("--preset many", seeds=1)
+    shutil.copy(full_run("--generators 2").out / "figure3_samples.png", FIGURES / "digits.png")
 
 
 def lesson() -> None:
@@ -141,7 +133,6 @@ def ablations() -> None:
 if __name__ == "__main__":
     parts = {
         "default": default,
-        "many": many,
         "lesson": lesson,
         "table1": table1,
         "ablations": ablations,
