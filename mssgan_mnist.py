@@ -308,7 +308,8 @@ def shared_offline_step(G: Any, C: Any, x: Tensor, k: int, seed: int = 0) -> tup
     points = x.flatten(1)
     some = points[metrics.shuffled(len(x))[:10_000]]
     mean = some.mean(dim=0)
-    axes = torch.linalg.eigh(some.T.cov().cpu()).eigenvectors[:, -AXES:].to(x.device)
+    covariance = some.T.cov().cpu().double()  # in float32, blank pixels can make eigh fail
+    axes = torch.linalg.eigh(covariance).eigenvectors[:, -AXES:].float().to(x.device)
     _, to_axes, to_logits = C.requires_grad_(False)
     to_axes.load_state_dict({"weight": axes.T, "bias": -mean @ axes})
     codes = to_axes(points)
