@@ -104,7 +104,8 @@ def subspace_loss(logits: Tensor, slack: float = 0) -> Tensor:
     # Ours: Eq. 7 also repels samples from the borders, which cuts gaps into the data. So leave a
     # generator alone while the share of its samples that stray is below `slack`.
     strays = logits.argmax(dim=2) != torch.arange(len(errors), device=logits.device)
-    return (errors * (strays.float().mean(dim=0) >= slack)).mean()
+    fined = strays.float().mean(dim=0) >= slack  # (K,)
+    return torch.where(fined, errors, 0).mean()
 
 
 def offline_step(

@@ -108,7 +108,8 @@ def subspace_loss(logits: Tensor, slack: float = 0) -> Tensor:
     # Ours: Eq. 7 also repels samples from the borders, which cuts gaps into the data. So leave a
     # generator alone while the share of its samples that stray is below `slack`.
     strays = logits.argmax(dim=2) != torch.arange(len(errors), device=logits.device)
-    return (errors * (strays.float().mean(dim=0) >= slack)).mean()
+    fined = strays.float().mean(dim=0) >= slack  # (K,)
+    return torch.where(fined, errors, 0).mean()
 
 
 def offline_step(
@@ -274,14 +275,16 @@ def shared_step(
     """Algorithm 1 at a cost that K hardly changes: one fake, from z (M, Z), for each real image."""
     owners = C(real).argmax(dim=1)  # so each generator is drawn as often as its subspace is
     fake = G(z, owners)
-    d_loss = discriminator_loss(D, real, fake.detach()[:, None], fake.new_ones(1), penalty)
+    as_one_generator, mixture = fake.detach()[:, None], fake.new_ones(1)
+    d_loss = discriminator_loss(D, real, as_one_generator, mixture, penalty)  # Eq. 9
     descend(d_optimizer, d_loss)
 
     g_loss = F.softplus(-D(fake)).mean()  # -log D, as Eq. 3 goes flat if D gets ahead
     logits = C(fake)
     strays = logits.argmax(dim=1) != owners
-    c_loss = F.cross_entropy(logits, owners) * (strays.float().mean() >= slack)
-    descend(g_optimizer, g_loss + beta * c_loss)
+    fined = strays.float().mean() >= slack  # as in subspace_loss, but over the whole batch
+    c_loss = torch.where(fined, F.cross_entropy(logits, owners), 0)  # Eq. 7
+    descend(g_optimizer, g_loss + beta * c_loss)  # Eq. 10
     return torch.stack([d_loss, g_loss, c_loss]).detach()
 
 
@@ -310,7 +313,8 @@ def shared_offline_step(G: Any, C: Any, x: Tensor, k: int, seed: int = 0) -> tup
     mean = some.mean(dim=0)
     covariance = some.T.cov().cpu().double()  # in float32, blank pixels can make eigh fail
     axes = torch.linalg.eigh(covariance).eigenvectors[:, -AXES:].float().to(x.device)
-    _, to_axes, to_logits = C.requires_grad_(False)
+    C.requires_grad_(False)
+    _flatten, to_axes, to_logits = C
     to_axes.load_state_dict({"weight": axes.T, "bias": -mean @ axes})
     codes = to_axes(points)
     centers, labels, _ = kmeans.kmeans(codes, k, seed, restarts=1)
