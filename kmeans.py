@@ -2,8 +2,9 @@
 
     centers, labels, inertia = kmeans(points, k=5, seed=0)
 
-Two things make it fast. The restarts run on a small weighted sample, and only the winner is
-refined on all points. And Lloyd's update reads only the points that changed cluster.
+It is fast because the search is done on a stand-in for the data, a weighted sample or the first
+principal axes, and only its winner is refined on all of it. And Lloyd's update reads only the
+points that changed cluster.
 
 Shapes: N points, D features, K clusters.
 """
@@ -20,6 +21,8 @@ SAMPLE = 2048  # points that the restarts see, or 32 per cluster if that is more
 CHUNK = 2**19  # values in a temporary: it stays in cache, and memory never grows as N x K
 TOLERANCE = 1e-4  # Lloyd stops once a round gains less than this share of the inertia
 MAX_ROUNDS = 300
+MANY = 64  # clusters, from which a round is dear, and a start's luck evens out over them
+AXES = 48  # the most principal axes that stand in for the features
 
 
 class Clustering(NamedTuple):
@@ -89,14 +92,15 @@ def lloyd(points: Tensor, weights: Tensor, centers: Tensor) -> Clustering:
     def pull(rows: Tensor, owners: Tensor) -> Tensor:
         """For each centre, the weighted sum of (point - centre) over the rows it owns: (K, D)."""
         total = torch.zeros_like(centers)
-        for part in rows.split(max(1, CHUNK // max(centers.shape))):
-            members = (owners[part] == clusters[:, None]) * weights[part]  # (K, rows)
-            total += members @ points.index_select(0, part).sub_(centers[owners[part]])
+        for part in rows.split(max(1, CHUNK // points.shape[1])):
+            offsets = points.index_select(0, part).sub_(centers.index_select(0, owners[part]))
+            total.index_add_(0, owners[part], offsets.mul_(weights[part, None]))
         return total
 
     clusters = torch.arange(len(centers), device=points.device)
     labels = nearest(points, centers)
-    enough = TOLERANCE * (squared_errors(points, centers, labels) @ weights)
+    tolerance = TOLERANCE if len(centers) < MANY else 10 * TOLERANCE
+    enough = tolerance * (squared_errors(points, centers, labels) @ weights)
     force = pull(torch.arange(len(points), device=points.device), labels)
     for _ in range(MAX_ROUNDS):
         mass = labels.bincount(weights, minlength=len(centers)).to(points.dtype)[:, None]
@@ -117,10 +121,41 @@ def lloyd(points: Tensor, weights: Tensor, centers: Tensor) -> Clustering:
     return Clustering(centers, labels, float(inertia))
 
 
+def weighted_sample(points: Tensor, k: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Enough of the points to find k clusters in, and a weight for each.
+
+    A uniform sample would miss a rare distant cluster. So half of the draws go to points in
+    proportion to their error under rough centres, and the weights undo that bias.
+    """
+    ones, size = points.new_ones(len(points)), max(SAMPLE, 32 * k)
+    if len(points) <= size:
+        return points, ones
+    rough = plus_plus(points[draw(ones, SAMPLE, rng)], ones[:SAMPLE], min(k, MANY), rng)
+    owners = nearest(points, rough)
+    errors = squared_errors(points, rough, owners)
+    odds = 1 + (errors / errors.mean()).nan_to_num()
+    # A rough centre may sit on that cluster and hide its errors: each is due about 16 draws.
+    odds = odds.maximum(32 * len(points) / size / owners.bincount()[owners])
+    rows = draw(odds, size, rng)
+    return points[rows], 1 / odds[rows]
+
+
+def principal_axes(points: Tensor, count: int, rng: torch.Generator) -> Tensor:
+    """Orthonormal directions in which the points vary most, roughly: (N, D) -> (D, count)."""
+    centred = points - points.mean(dim=0)
+    axes = torch.randn(points.shape[1], count, generator=rng).to(points.device, points.dtype)
+    for _ in range(3):  # the covariance stretches any direction towards them
+        stretched = ((centred @ axes).T @ centred).T
+        axes = torch.linalg.qr(stretched.cpu().double()).Q.to(points.dtype).to(points.device)
+    return axes
+
+
 @torch.no_grad()
 @without_autocast
-def kmeans(points: Tensor, k: int, seed: int = 0, restarts: int = 4) -> Clustering:
+def kmeans(points: Tensor, k: int, seed: int = 0, restarts: int | None = None) -> Clustering:
     """Cluster (N, D) points. With fewer than k distinct points, the spare clusters stay empty."""
+    if restarts is None:
+        restarts = 4 if k < MANY else 1
     if points.ndim != 2 or points.shape[1] == 0:
         raise ValueError(f"points must have shape (N, D), not {tuple(points.shape)}")
     if not 1 <= k <= len(points) or restarts < 1:
@@ -129,19 +164,11 @@ def kmeans(points: Tensor, k: int, seed: int = 0, restarts: int = 4) -> Clusteri
     if not points.norm() < torch.finfo(points.dtype).max ** 0.4:
         raise ValueError("points hold NaN, infinity or values too large to square")
     rng = torch.Generator().manual_seed(seed)
-    ones, size = points.new_ones(len(points)), max(SAMPLE, 32 * k)
-    sample, weights = points, ones
-    if len(points) > size:
-        # A uniform sample would miss a rare distant cluster. So half of the draws go to points
-        # in proportion to their error under rough centres, and the weights undo that bias.
-        rough = plus_plus(points[draw(ones, size, rng)], ones[:size], k, rng)
-        owners = nearest(points, rough)
-        errors = squared_errors(points, rough, owners)
-        odds = 1 + (errors / errors.mean()).nan_to_num()
-        # A rough centre may sit on that cluster and hide its errors: each is due about 16 draws.
-        odds = odds.maximum(32 * len(points) / size / owners.bincount()[owners])
-        rows = draw(odds, size, rng)
-        sample, weights = points[rows], 1 / odds[rows]
+    sample, weights = weighted_sample(points, k, rng)
+    ones, axes = points.new_ones(len(points)), min(k + 8, AXES)  # k centres span k - 1 axes
+    if min(points.shape) > 4 * axes and (sample is points or k >= MANY):  # the sample saves little
+        flattened = kmeans(points @ principal_axes(sample, axes, rng), k, seed, restarts)
+        return lloyd(points, ones, means(points, flattened.labels, k))
     tries = [lloyd(sample, weights, plus_plus(sample, weights, k, rng)) for _ in range(restarts)]
     best = min(tries, key=lambda result: result.inertia)
     return best if sample is points else lloyd(points, ones, best.centers)
@@ -156,9 +183,9 @@ def check_labels(labels: Any, points: Tensor) -> Tensor:
     return labels.long()
 
 
-def means(points: Tensor, labels: Tensor) -> Tensor:
-    """Each cluster's mean: (N, D), (N,) -> (K, D)."""
-    sizes = labels.bincount()[:, None]
+def means(points: Tensor, labels: Tensor, k: int = 0) -> Tensor:
+    """The means of k clusters or more, with zero for an empty one: (N, D), (N,) -> (K, D)."""
+    sizes = labels.bincount(minlength=k).clamp(min=1)[:, None]
     return points.new_zeros(len(sizes), points.shape[1]).index_add_(0, labels, points) / sizes
 
 
@@ -179,7 +206,7 @@ def choose_k(points: Tensor, most: int, seed: int = 0) -> tuple[int, dict[int, f
         sizes = members.sum(dim=0)
         if sizes.min() == 0:
             break
-        means = distances @ members.to(sample.dtype) / (sizes - members.int())  # (N, K)
-        a, b = means[members], means.masked_fill(members, math.inf).amin(dim=1)
+        to_each = distances @ members.to(sample.dtype) / (sizes - members.int())  # (N, K)
+        a, b = to_each[members], to_each.masked_fill(members, math.inf).amin(dim=1)
         scores[k] = float(((b - a) / a.maximum(b)).nan_to_num().mean())  # a lone point scores 0
     return max(scores, key=scores.__getitem__, default=1), scores
