@@ -501,9 +501,9 @@ PAPER = Config(  # section 3.2, on CUB
 ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, kind of data): other defaults
     ("paper", "coco"): {"lambda_damsm": 50.0, "blocks": 3, "batch_size": 8, "epochs": 120}
     | {"words": 12, "damsm_words": 15, "test_words": 20, "damsm_steps": 172_400},
-    ("fast", "shapes"): {"size": "32", "steps": 3000, "damsm_steps": 300, "width_d": 8, "noise": 8}
+    ("fast", "shapes"): {"size": "32", "steps": 3000, "damsm_steps": 300, "width_d": 8}
     | {"lr": 0.015, "lr_d": 0.004, "lambda_damsm": 0.1, "average": 200, "gain": 4.0}
-    | {"lambda_ms": 0.3, "words": 4, "damsm_words": 4, "test_words": 4},
+    | {"lambda_ms": 0.15, "noise": 24, "words": 4, "damsm_words": 4, "test_words": 4},
 }
 HELP_NOTES = "A * marks a value from DM-GAN's released code. The data changes these defaults:"
 HELP_NOTES += "".join(f"\n  {', '.join(case)}: {values}" for case, values in ADJUSTED.items())
@@ -707,9 +707,8 @@ def read_coco(folder: Listing, split: str, year: str) -> list[Example]:
             row["file_name"].lower().replace("\\", "/"): str(row["id"]) for row in content["images"]
         }
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(
-            f"{name} is missing or damaged: {type(error).__name__}, {error}"
-        ) from error
+        cause = f"{type(error).__name__}, {error}"
+        raise ValueError(f"{name} is missing or damaged: {cause}") from error
     images = folder.locate(list(ids), [split + year, split])
     return [
         Example(images[file], captions[i][:5], int(i) if i.isdecimal() else zlib.crc32(i.encode()))
@@ -776,9 +775,8 @@ def distinct(examples: list[Example]) -> list[Example]:
 def digests(examples: list[Example]) -> Iterator[bytes]:
     def digest(example: Example) -> bytes:
         image = example.image
-        return hashlib.sha256(
-            image.read_bytes() if isinstance(image, Path) else image.tobytes()
-        ).digest()
+        content = image.read_bytes() if isinstance(image, Path) else image.tobytes()
+        return hashlib.sha256(content).digest()
 
     return metrics.counted(metrics.in_parallel(digest, examples), len(examples), "Reading")
 
@@ -970,10 +968,8 @@ def new_run(
             encoder = model.image_encoder
             load_in_order(nn.Sequential(encoder.early, encoder.late), net.state_dict())
     initialise(model.generator, model.discriminators)
-    optimizers, steps = (
-        make_optimizers(model.to(device), config),
-        count_steps(config, len(data.train)),
-    )
+    optimizers = make_optimizers(model.to(device), config)
+    steps = count_steps(config, len(data.train))
     run = Run(config, data.source, model, optimizers, unused_folder(out), steps)
     run.vocabulary, run.pretraining = list(model.vocabulary), published is None
     _, run.captions = pick(data.test, 100)
@@ -1088,9 +1084,8 @@ def take_steps(run: Run, take_step: Callable[[], Tensor], save_every: int | None
     start = time.monotonic() - run.seconds.get("training", 0)
     with deferred_signals(partial(save_run, run)) as signals, shared_gradients(run.model):
         next_save = save_run(run) if RANK == 0 else math.inf
-        for step in metrics.counted(
-            range(run.step + 1, run.steps + 1), run.steps, "Step", run.step
-        ):
+        remaining = range(run.step + 1, run.steps + 1)
+        for step in metrics.counted(remaining, run.steps, "Step", run.step):
             take_step()
             if RANK == 0 and (step in previews or step == run.steps):
                 with suppress(PermissionError):  # on Windows, a file that is open elsewhere
@@ -1236,9 +1231,8 @@ def evaluate(run: Run, data: Data, options: Options, seed: int = 0) -> dict[str,
     draw = partial(generate, model, words=config.test_words)
     read = partial(read_square, size=model.size, crop=config.crop)
     twice = [caption for caption in captions[: count // 4] for _ in range(2)]
-    alike = sorted(
-        (data.test[i] for i in metrics.shuffled(len(data.test))[:1000]), key=lambda e: e.label
-    )
+    alike = [data.test[i] for i in metrics.shuffled(len(data.test))[:1000]]
+    alike.sort(key=lambda example: example.label)
     fake = {
         "r_precision": r_precision(model, draw(captions), tokens, labels),
         "diversity": diversity(metrics.counted(draw(twice), len(twice), "Diversity")),
@@ -1723,9 +1717,8 @@ def parse_flags(argv: list[str] | None) -> tuple[Options, dict[str, Any]]:
         paper = f"; paper: {getattr(PAPER, name)}" if hasattr(PAPER, name) else ""
         text = f"{meaning} (default: {setting.default}{paper})"
         form = "N" if about["within"] else "|".join(about["words"]) or name.upper()
-        parser.add_argument(
-            dashed(name), type=partial(parse_value, **about), metavar=form, help=text
-        )
+        parse = partial(parse_value, **about)
+        parser.add_argument(dashed(name), type=parse, metavar=form, help=text)
     typed = {name: v for name, v in vars(parser.parse_args(argv)).items() if v is not None}
     given = {name: typed.pop(name) for name in asdict(PAPER) if name in typed}
 
@@ -1756,7 +1749,8 @@ def main(argv: list[str] | None = None) -> None:
     except (KeyboardInterrupt, BrokenPipeError):
         if not (options.out / "checkpoint.pt").exists():
             sys.exit("\nStopped before training began: there is nothing to resume.")
-        sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(options.out))}")
+        quoted = f'"{options.out}"' if sys.platform == "win32" else shlex.quote(str(options.out))
+        sys.exit(f"\nStopped. To go on, use: --resume --out {quoted}")
     except OSError as error:
         remedy = "make room or fix --out. Saved work is whole"
         sys.exit(f"error: cannot write to {options.out} ({error}); {remedy}")

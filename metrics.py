@@ -160,9 +160,8 @@ def precision_recall(real: Tensor, fake: Tensor, neighbours: int = 5) -> Precisi
     def balls(x: Tensor) -> tuple[Tensor, Tensor]:
         """Each ball's squared radius, and how many of x it holds: `neighbours`, but for ties."""
         radii, counts = [], []
-        for distances, part in zip(
-            distance_rows(x, x), x.split(max(1, CHUNK // len(x))), strict=True
-        ):
+        parts = x.split(max(1, CHUNK // len(x)))
+        for distances, part in zip(distance_rows(x, x), parts, strict=True):
             reach = distances.topk(neighbours + 1, largest=False).values[:, -1]  # itself is first
             # Rounding must not put a point on the ball inside it, or the centre outside.
             margin = 1e-12 * (reach + part.square().sum(dim=1)) + 1e-300
@@ -483,9 +482,8 @@ def counted(items: Iterable[T], total: int, what: str, done: int = 0) -> Iterato
         now, left = time.monotonic(), total - done - count
         if now - shown > (0.2 if live else 4) or (left == 0 and shown > start):
             shown, speed = now, count / (now - start)
-            line = (
-                f"{what}: {done + count:,} of {total:,}, {speed:.1f}/s, {left / speed:.0f} s left"
-            )
+            pace = f"{speed:.1f}/s, {left / speed:.0f} s left"
+            line = f"{what}: {done + count:,} of {total:,}, {pace}"
             print(line, end="   \r" if live and left else "    \n", flush=True)
         yield item
 

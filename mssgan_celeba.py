@@ -316,18 +316,17 @@ def baseline_step(
     draw: Callable[[], tuple[Tensor, Tensor]], config: "Config", penalty: float,
 ) -> Tensor:  # fmt: skip
     """Algorithm 1 with other losses, and any number of updates of D for each of G."""
+    G, D = model.generators, model.discriminator
     g_optimizer, d_optimizer = optimizers
     for _ in range(config.d_steps):
         real, z = draw()
-        fake = model.generators(z)
-        d_loss = losses.discriminator(
-            model.discriminator, real, fake.detach(), model.mixture, penalty
-        )
+        fake = G(z)
+        d_loss = losses.discriminator(D, real, fake.detach(), model.mixture, penalty)
         descend(d_optimizer, d_loss)
     if config.fakes == "fresh":
-        fake = model.generators(torch.randn_like(z))
+        fake = G(torch.randn_like(z))
     batch = fake.flatten(0, 1)
-    g_loss = losses.generator(model.discriminator(batch))
+    g_loss = losses.generator(D(batch))
     c_loss = losses.guide(C(batch).unflatten(0, z.shape[:2]))
     descend(g_optimizer, g_loss + config.beta * c_loss)
     return torch.stack([d_loss, g_loss, c_loss]).detach()
@@ -427,9 +426,8 @@ def choose_losses(config: "Config", balance: Tensor) -> Losses:
         gamma, rate = config.began_gamma, config.began_rate
         began = partial(autoencoder_loss, balance=balance, gamma=gamma, rate=rate)
         return Losses(began, wasserstein_g_loss, guide)
-    return Losses(
-        discriminator_loss, jsd_g_loss if config.loss == "jsd" else logistic_g_loss, guide
-    )
+    g_loss = jsd_g_loss if config.loss == "jsd" else logistic_g_loss
+    return Losses(discriminator_loss, g_loss, guide)
 
 
 @torch.no_grad()
@@ -459,6 +457,9 @@ def flag(default: Any, meaning: str, within: tuple = (), words: tuple = (), kind
     return field(default=default, metadata=about)
 
 
+LOSSES = ("logistic", "jsd", "wgan-gp", "began", "beganv3")
+
+
 @dataclass(frozen=True)
 class Config:
     """The settings that a run stores. The defaults are --preset fast."""
@@ -479,11 +480,7 @@ class Config:
     adam_beta1: float = flag(0.0, "Adam's momentum", (0.0, 0.9999))
     adam_beta2: float = flag(0.99, "Adam's memory of gradient sizes", (0.0, 0.9999))
     # The baselines
-    loss: str = flag(
-        "logistic",
-        "the adversarial loss*",
-        words=("logistic", "jsd", "wgan-gp", "began", "beganv3"),
-    )
+    loss: str = flag("logistic", "the adversarial loss*", words=LOSSES)
     guide: str = flag("classifier", "MSSGAN's or MGO-GAN's", words=("classifier", "orthogonal"))
     d_steps: int = flag(1, "updates of D per step", (1, 100))
     began_gamma: float = flag(1.0, "BEGAN's target for fakes' error over reals'", (0.0, 2.0))
@@ -717,9 +714,7 @@ def train_autoencoder(config: Config, data: Data, out: Path, saved: dict[str, An
     with deferred_signals(save) as signals:
         next_save = save()
         for step in metrics.counted(range(done, steps), steps, "Step", done):
-            optimizer.param_groups[0]["lr"] = 0.01 * min(
-                (step + 1) / 20, 1 - step / steps
-            )  # as in fit
+            optimizer.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1 - step / steps)
             images = pixels(x[torch.randint(len(x), (128,), device=x.device)])
             descend(optimizer, F.mse_loss(net(images), images))
             done = step + 1
@@ -906,9 +901,8 @@ def take_steps(run: Run, take_step: Callable[[], Tensor], save_every: int | None
     start = time.monotonic() - run.seconds.get("training", 0)
     with deferred_signals(partial(save_run, run)) as signals, shared_gradients(run.model):
         next_save = save_run(run) if RANK == 0 else math.inf
-        for step in metrics.counted(
-            range(run.step + 1, run.steps + 1), run.steps, "Step", run.step
-        ):
+        remaining = range(run.step + 1, run.steps + 1)
+        for step in metrics.counted(remaining, run.steps, "Step", run.step):
             take_step()
             if RANK == 0 and (step in previews or step == run.steps):
                 with suppress(PermissionError):  # on Windows, a file that is open elsewhere
@@ -1511,9 +1505,8 @@ def parse_flags(argv: list[str] | None) -> tuple[Options, dict[str, Any]]:
         paper = f"; paper: {getattr(PAPER, name)}" if hasattr(PAPER, name) else ""
         text = f"{meaning} (default: {setting.default}{paper})"
         form = "N" if about["within"] else "|".join(about["words"]) or name.upper()
-        parser.add_argument(
-            dashed(name), type=partial(parse_value, **about), metavar=form, help=text
-        )
+        parse = partial(parse_value, **about)
+        parser.add_argument(dashed(name), type=parse, metavar=form, help=text)
     typed = {name: v for name, v in vars(parser.parse_args(argv)).items() if v is not None}
     given = {name: typed.pop(name) for name in asdict(PAPER) if name in typed}
 
@@ -1544,7 +1537,8 @@ def main(argv: list[str] | None = None) -> None:
     except (KeyboardInterrupt, BrokenPipeError):
         if not (options.out / "checkpoint.pt").exists():
             sys.exit("\nStopped before training began: there is nothing to resume.")
-        sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(options.out))}")
+        quoted = f'"{options.out}"' if sys.platform == "win32" else shlex.quote(str(options.out))
+        sys.exit(f"\nStopped. To go on, use: --resume --out {quoted}")
     except OSError as error:
         remedy = "make room or fix --out. Saved work is whole"
         sys.exit(f"error: cannot write to {options.out} ({error}); {remedy}")

@@ -552,9 +552,8 @@ def train(run: Run, data: Data, save_every: int | None = None, eager: bool = Fal
     start = time.monotonic() - run.seconds.get("training", 0)
     with deferred_signals(partial(save_run, run)) as signals:
         next_save = save_run(run)
-        for step in metrics.counted(
-            range(run.step + 1, run.steps + 1), run.steps, "Step", run.step
-        ):
+        remaining = range(run.step + 1, run.steps + 1)
+        for step in metrics.counted(remaining, run.steps, "Step", run.step):
             take_step()
             if step in previews or step == run.steps:
                 with suppress(PermissionError):  # on Windows, a file that is open elsewhere
@@ -600,17 +599,11 @@ def generate(model: MSSGAN, owners: Tensor, rng: torch.Generator) -> Tensor:
     return torch.cat(parts)
 
 
-def as_points(model: MSSGAN, x: Tensor) -> Tensor:
-    """Samples as K-means sees them."""
-    return x
-
-
 def subspaces_of(run: Run, x: Tensor, rows: Tensor) -> Tensor:
     """The subspace of each of these rows of the real data."""
     if run.labels is not None:
         return run.labels.to(x.device)[rows]
-    parts = (as_points(run.model, x[part]) for part in rows.split(2048))
-    return torch.cat([kmeans.nearest(points, run.model.centers) for points in parts])
+    return kmeans.nearest(x[rows], run.model.centers)
 
 
 def check_generators(run: Run, x: Tensor, rows: Tensor, guided: bool, seed: int) -> list[dict]:
@@ -619,14 +612,14 @@ def check_generators(run: Run, x: Tensor, rows: Tensor, guided: bool, seed: int)
     known: Tensor = model.centers
     known_subspaces = torch.arange(model.k)
     if run.labels is not None:  # your own clustering: a sample goes with the nearest real one
-        known, known_subspaces = as_points(model, x[rows[:20_000]]), subspaces[:20_000]
+        known, known_subspaces = x[rows[:20_000]], subspaces[:20_000]
     owners = torch.arange(model.k).repeat(min(2000, 20_000 // model.k))
     fakes = generate(model, owners, torch.Generator().manual_seed(seed))
     report = []
     for i in range(model.k):
         fake = fakes[owners == i]
         real = x[rows[subspaces == i][:2000]]
-        nearest = kmeans.nearest(as_points(model, fake), known).cpu()
+        nearest = kmeans.nearest(fake, known).cpu()
         inside = float((known_subspaces[nearest] == i).float().mean())
         made, wanted = (float(v.float().var(dim=0, correction=0).sum()) for v in (fake, real))
         variety = math.sqrt(made / wanted) if wanted else 1.0
@@ -1088,9 +1081,8 @@ def parse_flags(argv: list[str] | None) -> tuple[Options, dict[str, Any]]:
         paper = f"; paper: {getattr(PAPER, name)}" if hasattr(PAPER, name) else ""
         text = f"{meaning} (default: {setting.default}{paper})"
         form = "N" if about["within"] else "|".join(about["words"]) or name.upper()
-        parser.add_argument(
-            dashed(name), type=partial(parse_value, **about), metavar=form, help=text
-        )
+        parse = partial(parse_value, **about)
+        parser.add_argument(dashed(name), type=parse, metavar=form, help=text)
     typed = {name: v for name, v in vars(parser.parse_args(argv)).items() if v is not None}
     given = {name: typed.pop(name) for name in asdict(PAPER) if name in typed}
 
@@ -1121,7 +1113,8 @@ def main(argv: list[str] | None = None) -> None:
     except (KeyboardInterrupt, BrokenPipeError):
         if not (options.out / "checkpoint.pt").exists():
             sys.exit("\nStopped before training began: there is nothing to resume.")
-        sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(options.out))}")
+        quoted = f'"{options.out}"' if sys.platform == "win32" else shlex.quote(str(options.out))
+        sys.exit(f"\nStopped. To go on, use: --resume --out {quoted}")
     except OSError as error:
         remedy = "make room or fix --out. Saved work is whole"
         sys.exit(f"error: cannot write to {options.out} ({error}); {remedy}")

@@ -183,18 +183,16 @@ class Generators(nn.Module):
         w = k * width
         up, conv = partial(nn.ConvTranspose2d, groups=k), partial(nn.Conv2d, groups=k)
         if paper:  # Ours: section 3.1's stride of 1 cannot reach 28x28 in three blocks, so 2
-            last = up(w, k * channels, 4, 2, 1)
             self.stem = nn.Sequential(nn.Unflatten(1, (-1, 1, 1)))
             self.body = nn.Sequential(
                 up(k * noise, 4 * w, 4), nn.LeakyReLU(0.02), nn.BatchNorm2d(4 * w),       # 4x4
                 up(4 * w, 2 * w, 4, 2, 1), nn.LeakyReLU(0.02), nn.BatchNorm2d(2 * w),     # 8x8
                 up(2 * w, w, 4, 2, 2), nn.LeakyReLU(0.02), nn.BatchNorm2d(w),             # 14x14
-                last, nn.Tanh(),                                                          # 28x28
+                up(w, k * channels, 4, 2, 1), nn.Tanh(),                                  # 28x28
             )  # fmt: skip
-            # Ours: the paper leaves the first weights open. Start dark and faint, like the mean
-            # digit. From grey noise D wins at once, Eq. 3 goes flat, and G never learns.
-            last.weight.data *= 0.3
-            last.bias = nn.Parameter(torch.full((k * channels,), -1.0))
+            initialise(self.body)
+            # Ours: start dark, like a digit. From grey noise D wins at once, and Eq. 3 goes flat.
+            nn.init.constant_(self.body[-2].get_parameter("bias"), -1)
         else:  # Ours: convolutions stop at 7x7, where they are cheap; GroupNorm suits small batches
             self.stem = nn.Sequential(
                 GroupedLinear(noise, 4 * width, k), nn.GroupNorm(k, 4 * w), nn.SiLU(),
@@ -232,7 +230,15 @@ def paper_discriminator(width: int, channels: int, batch_norm: bool = True) -> n
     for inputs, outputs in [(channels, width), (width, 2 * width), (2 * width, 4 * width)]:
         layers += [nn.Conv2d(inputs, outputs, 4, 2, 1), nn.LeakyReLU(0.02)]  # 14x14, 7x7, 3x3
         layers += [nn.BatchNorm2d(outputs) if batch_norm else nn.Identity(), nn.Dropout(0.5)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(36 * width, 1))
+    return initialise(nn.Sequential(*layers, nn.Flatten(), nn.Linear(36 * width, 1)))
+
+
+def initialise(net: nn.Module) -> nn.Module:
+    """The paper leaves the first weights open, so they are DCGAN's."""
+    for layer in net.modules():
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+            nn.init.normal_(layer.weight, std=0.02)
+    return net
 
 
 class Encoder(nn.Module):
@@ -263,9 +269,7 @@ def classifier(k: int, channels: int) -> nn.Module:
 
 # ---- 3. Our extensions, and the baselines --------------------------------------------------------
 # --preset many. K subspaces guarantee only K modes, and K separate generators each learn from 1/K
-# of a batch. So let a thousand share one network, and differ by their subspace's centre.
-
-AXES = 48  # principal axes, in which the many subspaces are found
+# of a batch. So let a thousand share one network, and differ by where their noise lies.
 
 
 def shared_step(
@@ -289,38 +293,42 @@ def shared_step(
 
 
 class SharedGenerators(nn.Module):
-    """Generator i is one network, given centre i beside z: (M, Z), (M,) -> (M, channels, 28, 28)"""
+    """Generator i is one network, fed noise around centre i: (M, Z), (M,) -> (M, channels, 28, 28).
+
+    The noise is as wide as a subspace. Given the bare centre, each would repeat about one image.
+    """
 
     def __init__(self, k: int, noise: int, width: int, channels: int) -> None:
         super().__init__()
-        self.network = Generators(1, noise + AXES, width, channels)
-        self.codes = nn.Buffer(torch.zeros(k, AXES))  # the centres
+        self.network = Generators(1, noise, width, channels)
+        self.centers = nn.Buffer(torch.zeros(k, noise))
+        self.spread = nn.Buffer(torch.ones(noise))
 
     def forward(self, z: Tensor, owners: Tensor) -> Tensor:
-        inputs = torch.cat([z, self.codes[owners]], dim=1)
+        inputs = self.centers[owners] + self.spread * z
         return self.network(inputs[:, None])[:, 0]
 
 
 @torch.no_grad()
 def shared_offline_step(G: Any, C: Any, x: Tensor, k: int, seed: int = 0) -> tuple[Tensor, Tensor]:
-    """K-means on x's principal axes. Returns the centres, as pixels, and each image's subspace.
+    """K-means on x's first Z principal axes. Returns the centres, as pixels, and x's subspaces.
 
     Training would teach C so many classes poorly. So its two linear layers, pixels to axes
     and axes to logits, are set to K-means' own rule: the nearest centre c has most x.c - |c|^2 / 2.
     """
-    points = x.flatten(1)
-    some = points[metrics.shuffled(len(x))[:10_000]]
-    mean = some.mean(dim=0)
-    covariance = some.T.cov().cpu().double()  # in float32, blank pixels can make eigh fail
-    axes = torch.linalg.eigh(covariance).eigenvectors[:, -AXES:].float().to(x.device)
     C.requires_grad_(False)
     _flatten, to_axes, to_logits = C
+    points, noise = x.flatten(1), len(G.spread)
+    some = points[metrics.shuffled(len(x))[:10_000]]
+    mean = some.mean(dim=0)
+    axes = kmeans.principal_axes(some, noise, torch.Generator().manual_seed(seed))
     to_axes.load_state_dict({"weight": axes.T, "bias": -mean @ axes})
-    codes = to_axes(points)
-    centers, labels, _ = kmeans.kmeans(codes, k, seed, restarts=1)
+    codes = to_axes(points)  # (N, Z)
+    centers, labels, _ = kmeans.kmeans(codes, k, seed)
     to_logits.load_state_dict({"weight": centers, "bias": -centers.square().sum(dim=1) / 2})
-    spread = codes.square().sum(dim=1).mean().sqrt().clamp(min=1e-6)
-    G.codes.copy_(5 * centers / spread)  # about as long as z
+    scale = 0.7 / codes.std().clamp(min=1e-6)  # the network's inputs are then of a usual size
+    G.centers.copy_(scale * centers)
+    G.spread.copy_(scale * (codes - centers[labels]).std(dim=0))
     return mean + centers @ axes.T, labels
 
 
@@ -341,18 +349,17 @@ def baseline_step(
     draw: Callable[[], tuple[Tensor, Tensor]], config: "Config", penalty: float,
 ) -> Tensor:  # fmt: skip
     """Algorithm 1 with other losses, and any number of updates of D for each of G."""
+    G, D = model.generators, model.discriminator
     g_optimizer, d_optimizer = optimizers
     for _ in range(config.d_steps):
         real, z = draw()
-        fake = model.generators(z)
-        d_loss = losses.discriminator(
-            model.discriminator, real, fake.detach(), model.mixture, penalty
-        )
+        fake = G(z)
+        d_loss = losses.discriminator(D, real, fake.detach(), model.mixture, penalty)
         descend(d_optimizer, d_loss)
     if config.fakes == "fresh":
-        fake = model.generators(torch.randn_like(z))
+        fake = G(torch.randn_like(z))
     batch = fake.flatten(0, 1)
-    g_loss = losses.generator(model.discriminator(batch))
+    g_loss = losses.generator(D(batch))
     c_loss = losses.guide(C(batch).unflatten(0, z.shape[:2]))
     descend(g_optimizer, g_loss + config.beta * c_loss)
     return torch.stack([d_loss, g_loss, c_loss]).detach()
@@ -484,7 +491,7 @@ class Config:
     seed: int = flag(0, "of the run; with --sample or --evaluate, of the draw", (0, 2**32))
     generators: int | str = flag(2, "K; auto picks it from the data", (1, 5000), ("auto",))
     beta: float = flag(0.02, "weight of the guide in Eq. 10", (0.0, 1e3))
-    noise: int = flag(16, "size of z", (1, 1024))
+    noise: int = flag(16, "size of z*", (1, 1024))
     width: int = flag(32, "base number of channels*", (1, 256))
     batch_size: int = flag(64, "reals per step; the generators share as many fakes*", (1, 2048))
     steps: int | None = flag(15_000, "generator updates", (1, 10**8))
@@ -513,12 +520,12 @@ class Config:
 
 
 PAPER = Config(  # section 3.1
-    preset="paper", beta=0.01, noise=100, steps=None, epochs=200, guide_steps=12_700,
+    preset="paper", beta=0.01, noise=8, width=24, steps=None, epochs=200, guide_steps=12_700,
     lr=1e-3, lr_d=1e-3, adam_beta1=0.5, adam_beta2=0.999, began_gamma=0.5, began_rate=0.001,
     networks="paper", mixture="uniform", fakes="fresh", weight_decay=0.0, cooldown=0.0,
     slack=0.0, penalty=0.0, penalty_every=1, average=0.0,
 )  # fmt: skip
-MANY: dict[str, Any] = {"networks": "shared", "generators": 1000}
+MANY: dict[str, Any] = {"networks": "shared", "generators": 1000, "noise": 48}
 ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): other defaults
     ("paper", "wgan-gp"): {"generators": 5, "penalty": 10.0, "d_steps": 5},
     ("paper", "began"): {"generators": 5, "beta": 1e-4, "lr": 1e-4, "lr_d": 1e-4},
@@ -698,7 +705,7 @@ class MSSGAN(nn.Module):
         if config.guide == "orthogonal":
             self.guide = Encoder(width, channels, width)
         elif self.shared:
-            layers = nn.Linear(784 * channels, AXES), nn.Linear(AXES, k)
+            layers = nn.Linear(784 * channels, config.noise), nn.Linear(config.noise, k)
             self.guide = nn.Sequential(nn.Flatten(), *layers)
         self.centers = nn.Buffer(torch.zeros(k, 784 * channels))  # of the subspaces
         self.mixture = nn.Buffer(torch.full((k,), 1 / k))  # how often each generator is drawn
@@ -769,6 +776,8 @@ def check_networks(config: Config, k: int, own_labels: bool) -> None:
             limits = "keep --generators to 100, and --generators x --width^2 to 2^19"
             fail(f"the networks would need too much memory; {limits}, or use --preset many")
         return
+    if config.noise > 784:
+        fail("shared networks have one principal axis for each number of z; keep --noise to 784")
     if own_labels:
         fail("shared networks find their own subspaces; leave out your labels")
     for name in ("loss", "guide", "guide_steps", "d_steps", "mixture", "fakes"):
@@ -841,6 +850,8 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
     G, D, C = model.generators, model.discriminator, model.guide
     g_optimizer, d_optimizer = run.optimizers
     rows = max(2, math.ceil(config.batch_size / model.k))
+    # Once glibc has freed a block this large, it keeps smaller ones between steps for reuse.
+    torch.empty(30_000_000, dtype=torch.uint8)
 
     def draw() -> tuple[Tensor, Tensor]:
         z = torch.randn(rows, model.k, config.noise, device=x.device)
@@ -890,9 +901,8 @@ def train(run: Run, data: Data, save_every: int | None = None, eager: bool = Fal
     start = time.monotonic() - run.seconds.get("training", 0)
     with deferred_signals(partial(save_run, run)) as signals:
         next_save = save_run(run)
-        for step in metrics.counted(
-            range(run.step + 1, run.steps + 1), run.steps, "Step", run.step
-        ):
+        remaining = range(run.step + 1, run.steps + 1)
+        for step in metrics.counted(remaining, run.steps, "Step", run.step):
             take_step()
             if step in previews or step == run.steps:
                 with suppress(PermissionError):  # on Windows, a file that is open elsewhere
@@ -1427,9 +1437,8 @@ def parse_flags(argv: list[str] | None) -> tuple[Options, dict[str, Any]]:
         paper = f"; paper: {getattr(PAPER, name)}" if hasattr(PAPER, name) else ""
         text = f"{meaning} (default: {setting.default}{paper})"
         form = "N" if about["within"] else "|".join(about["words"]) or name.upper()
-        parser.add_argument(
-            dashed(name), type=partial(parse_value, **about), metavar=form, help=text
-        )
+        parse = partial(parse_value, **about)
+        parser.add_argument(dashed(name), type=parse, metavar=form, help=text)
     typed = {name: v for name, v in vars(parser.parse_args(argv)).items() if v is not None}
     given = {name: typed.pop(name) for name in asdict(PAPER) if name in typed}
 
@@ -1460,7 +1469,8 @@ def main(argv: list[str] | None = None) -> None:
     except (KeyboardInterrupt, BrokenPipeError):
         if not (options.out / "checkpoint.pt").exists():
             sys.exit("\nStopped before training began: there is nothing to resume.")
-        sys.exit(f"\nStopped. To go on, use: --resume --out {shlex.quote(str(options.out))}")
+        quoted = f'"{options.out}"' if sys.platform == "win32" else shlex.quote(str(options.out))
+        sys.exit(f"\nStopped. To go on, use: --resume --out {quoted}")
     except OSError as error:
         remedy = "make room or fix --out. Saved work is whole"
         sys.exit(f"error: cannot write to {options.out} ({error}); {remedy}")

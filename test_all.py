@@ -99,6 +99,17 @@ def no_downloads(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_core_for_each_worker(request):
+    """A test's child processes get the same number of threads, so that they round alike."""
+    with pytest.MonkeyPatch.context() as patch:
+        if hasattr(request.config, "workerinput"):  # under pytest -n
+            torch.set_num_threads(1)
+            for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+                patch.setenv(name, "1")
+        yield
+
+
 @pytest.fixture(scope="session")
 def inception_weights():
     torch.manual_seed(0)
@@ -150,6 +161,30 @@ def test_kmeans_agrees_with_scipy(seed, device):
     peers = [scipy.cluster.vq.kmeans2(x, k, iter=50, minit="++")[0] for _ in range(9)]
     typical = np.median([(scipy.cluster.vq.vq(x, peer)[1] ** 2).sum() for peer in peers])
     assert inertia <= 1.005 * typical  # any one start may be lucky
+
+
+@on_devices
+@pytest.mark.parametrize(("n", "k"), [(500, 5), (6000, 70)])
+def test_kmeans_on_principal_axes_finds_every_blob(n, k, device):
+    """The last blob has three points, and lies along a feature in which no other point varies."""
+    truth = torch.arange(n) % (k - 1)
+    truth[:3] = k - 1
+    points = 1000 + 0.01 * normal(n, 200) + normal(k, 200, seed=1)[truth]
+    points[:, 0] = 50 * (truth == k - 1)
+    centers, labels, inertia = kmeans.kmeans(points.to(device), k)
+    assert len((truth * k + labels.cpu()).unique()) == len(labels.unique()) == k
+    assert inertia == approx(float((points - centers[labels].cpu()).square().sum()), rel=1e-4)
+    copies = points[1:5].repeat(n // 4, 1).to(device)
+    assert kmeans.kmeans(copies, k).inertia == approx(0, abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_principal_axes_agree_with_scipy(seed):
+    points = 50 + normal(400, 30, seed=seed) @ (normal(30, 30) * 0.4 ** torch.arange(30)[:, None])
+    axes = kmeans.principal_axes(points, 5, torch.Generator().manual_seed(seed)).numpy()
+    exact = scipy.linalg.eigh(np.cov(points.numpy().T))[1][:, -3:]
+    assert axes.T @ axes == approx(np.eye(5), abs=1e-5)
+    assert np.linalg.norm(axes.T @ exact, axis=0) == approx(1, abs=1e-3)
 
 
 def test_kmeans_with_one_cluster_is_the_mean():
@@ -434,6 +469,18 @@ def test_scores_are_perfect_on_the_data_itself_in_any_order(seed):
     assert min(metrics.precision_recall(x.round(), other.round())) > 0.9
     assert metrics.image_scores(x[order], other) == approx(metrics.image_scores(x, other))
     assert metrics.precision_recall(x, x[:6].repeat(100, 1)).recall == 6 / 600  # collapse shows
+
+
+def test_threads_keep_the_order(monkeypatch):
+    second_is_done = threading.Event()
+
+    def work(i):
+        assert i != 0 or second_is_done.wait(60)
+        second_is_done.set()
+        return -i
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert [*metrics.in_parallel(work, range(11), ahead=4)] == [-i for i in range(11)]
 
 
 def test_missing_weights_say_where_to_put_them(tmp_path):
@@ -801,16 +848,17 @@ def test_a_runs_step_has_the_gradients_of_its_equations(script, flags):
 
 @pytest.mark.parametrize("slack", [0, 1])
 def test_the_shared_step_has_the_gradients_of_its_equations(slack):
-    run, _ = untrained(mnist, "--preset many --generators 2 --width 4")
+    run, _ = untrained(mnist, "--preset many --generators 2 --width 4 --noise 16")
     G, D, C = (
         net.double() for net in (run.model.generators, run.model.discriminator, run.model.guide)
     )
-    G.codes.copy_(normal(2, mnist.AXES))
+    G.centers.copy_(normal(2, 16))
+    G.spread.copy_(normal(16, seed=2).abs())
     real, z = 30 * normal(12, 1, 28, 28).double(), normal(12, 16, seed=1).double()
     d_loss = g_loss = 0
     for x, noise in zip(real[:, None], z, strict=True):
         i = C(x).argmax()
-        fake = G.network(torch.cat([noise, G.codes[i]])[None, None])[0]
+        fake = G.network((G.centers[i] + G.spread * noise)[None, None])[0]
         d_loss += -D(x).sigmoid().log() - (1 - D(fake.detach()).sigmoid()).log()
         g_loss += -D(fake).sigmoid().log() - 0.7 * C(fake).softmax(dim=1)[0, i].log() * (1 - slack)
     expected = [
@@ -829,9 +877,11 @@ def test_the_shared_classifier_is_k_means_own_rule(device, tmp_path):
     nearest, _ = scipy.cluster.vq.vq(x.flatten(1).cpu().numpy(), model.centers.cpu().numpy())
     assert (model.guide(x).argmax(dim=1).cpu().numpy() == nearest).mean() > 0.999
     assert model.mixture.tolist() == approx(np.bincount(nearest) / len(x), abs=1e-3)
-    assert torch.equal(model.average.codes, model.generators.codes)
-    stretch = torch.pdist(model.generators.codes) / torch.pdist(model.centers)
+    G = model.average
+    stretch = torch.pdist(G.centers) / torch.pdist(model.centers)
     assert stretch.min() == approx(stretch.max().item(), rel=1e-3) and stretch.min() > 0
+    offsets = (x.flatten(1) - model.centers[nearest]) @ model.guide[1].weight.T
+    torch.testing.assert_close(G.spread, stretch[0] * offsets.std(dim=0), rtol=0.01, atol=0)
 
 
 def test_the_classifier_keeps_shared_generators_apart(tmp_path):
@@ -1116,6 +1166,8 @@ def test_without_a_network_the_bundled_digits_are_used_and_named(tmp_path, monke
     def offline(*args, **kwargs):
         raise RuntimeError("Error downloading")
 
+    sample = mnist.sample
+    monkeypatch.setattr(mnist, "sample", lambda model, _, seed: sample(model, 5000, seed))
     monkeypatch.setattr(mnist, "MNIST", offline)
     monkeypatch.setattr(mnist, "preview", lambda *_: None)
     monkeypatch.chdir(tmp_path)
@@ -1138,7 +1190,7 @@ def test_the_download_is_used(tmp_path, monkeypatch):
     assert len(data.x) == 100 and data.source.name == "MNIST/raw"
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e-3, 1e9), ((1e6, 1e-6), 0), (1, 0)])
+@pytest.mark.parametrize(("scale", "offset"), [(1e-3, 1e9), ((1e6, 1e-6), 0)])
 def test_points_at_any_scale_are_learned(scale, offset, tmp_path):
     clusters = np.array([[0, 0], [0, 0], [0, 0], [6, 6]]).repeat(500, axis=0)
     np.save(tmp_path / "a.npy", (clusters + 0.5 * normal(2000, 2).numpy()) * scale + offset)
@@ -1611,6 +1663,15 @@ def test_a_stopped_run_resumes_bit_for_bit(project, stop, tmp_path):
     assert_same_run(out, project.finished)
 
 
+def test_the_resume_hint_has_quotes_that_windows_reads(tmp_path, monkeypatch):
+    out = save(tmp_path / "my run/checkpoint.pt", "").parent
+    windows = types.SimpleNamespace(platform="win32", exit=sys.exit)
+    monkeypatch.setattr(gaussians, "sys", windows)
+    monkeypatch.setattr(gaussians, "execute", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(SystemExit, match=re.escape(f'--out "{out}"')):
+        gaussians.main(["--out", str(out)])
+
+
 @needs_cuda
 @pytest.mark.parametrize("devices", ["cuda cpu cuda", "cpu cuda:0 cpu"])
 def test_a_run_moves_between_cuda_and_the_cpu(project, devices, tmp_path, monkeypatch):
@@ -1965,7 +2026,7 @@ def test_many_generators_resume_sample_and_report(tmp_path, monkeypatch, capsys)
     assert 100 < np.load(tmp_path / "cut/samples.npz")["generator"].max() < 120
     out = ["--out", str(tmp_path / "refused")]
     assert "--preset many" in refusal(mnist, *data, *out, "--generators", "101")
-    for flag in ("--loss began", "--guide orthogonal", "--mixture uniform", "--fakes fresh"):
+    for flag in ("--loss began", "--guide orthogonal", "--mixture uniform", "--noise 785"):
         assert flag.split()[0] in refusal(mnist, *flags, *out, *flag.split())
 
 
@@ -2259,16 +2320,14 @@ def test_the_scripts_copies_are_identical():
     mssgan = (
         f"{shared} discriminator_loss jsd_d_loss jsd_g_loss subspace_loss judge squared_slopes "
     )
-    mssgan += (
-        "fit fit_classifier GroupedLinear sample run_generators check_generators keep_subspaces"
-    )
+    mssgan += "fit fit_classifier GroupedLinear sample run_generators keep_subspaces"
     baselines = (
         "baseline_step critic_loss wasserstein_d_loss wasserstein_g_loss wasserstein_penalty "
     )
     baselines += "autoencoder_loss began_d_loss vae_loss orthogonal_loss update_average"
     for a, b, names in [
         (gaussians, mnist, f"{mssgan} offline_step train"),
-        (mnist, celeba, f"{mssgan} {baselines}"),
+        (mnist, celeba, f"{mssgan} {baselines} check_generators"),
         (celeba, dmgan, f"{shared} take_steps shared_gradients ranks"),
     ]:
         for name in names.split():

@@ -8,31 +8,50 @@ from functools import cache
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.datasets import MNIST
+from torchvision.transforms import RandomCrop
 
 import metrics
 import mssgan_mnist as mnist
+from benchmarks.mnist import nearest_distance
 from benchmarks.runner import FOLDER, Job, finish, print_row
 
 SAMPLES = 50_000
 RARE = [0, 4, 8]
-STACKED_JOB = Job(
-    mnist.NAME, f"--data {FOLDER}/stacked.npz --width 64 --noise 64 --slack 0", seed=0
-)
-RARE_JOBS = [
-    Job(mnist.NAME, f"--data {FOLDER}/rare.npz --generators {k} --slack 0", seed=0) for k in (1, 2)
-]
+STACKED = f"--data {FOLDER}/stacked.npz --preset many --width 48 --noise 96"
+STACKED_JOBS = [Job(mnist.NAME, f"{STACKED} --generators {k}", seed=0) for k in (2000, 1)]
+RARE_JOBS = [Job(mnist.NAME, f"--data {FOLDER}/rare.npz --generators {k}", seed=0) for k in (1, 2)]
 
 
 @cache
-def scorer() -> mnist.Encoder:
-    """Trained on all of ordinary MNIST, so it knows every digit equally well."""
-    return mnist.train_scorer(mnist.load_data(None, "cpu"))[0]
+def digit_reader() -> nn.Module:
+    """Three digits make a mode, so this is a stronger classifier than the script's scorer."""
+    torch.manual_seed(0)
+    train, test = (MNIST("data", train=train, download=True) for train in (True, False))
+    net = nn.Sequential()
+    for a, b, kernel in [(1, 24, 5), (24, 48, 3), (48, 96, 3)]:
+        net.extend([nn.Conv2d(a, b, kernel, padding="same"), nn.MaxPool2d(2)])
+        net.extend([nn.BatchNorm2d(b), nn.ReLU()])
+    net.extend([nn.Flatten(), nn.Dropout(0.3), nn.Linear(96 * 9, 10)])
+    net.to(memory_format=torch.channels_last)
+
+    def loss(rows: Tensor) -> Tensor:
+        images = RandomCrop(28, padding=2)(train.data[rows, None])
+        return F.cross_entropy(net(images / 255), train.targets[rows], label_smoothing=0.05)
+
+    mnist.fit(net, loss, len(train), steps=2500)
+    net.eval()
+    guesses = torch.cat([net(part[:, None] / 255).argmax(dim=1) for part in test.data.split(250)])
+    print(f"The digit reader is right on {(guesses == test.targets).float().mean():.2%} of tests")
+    return net
 
 
 def digits_in(images: Tensor) -> Tensor:
     """The digit in each channel: (N, C, 28, 28) -> (N, C)."""
-    return mnist.embed(scorer(), images.reshape(-1, 1, 28, 28))[1].view(len(images), -1)
+    parts = images.reshape(-1, 1, 28, 28).split(250)
+    return torch.cat([digit_reader()(x / 255).argmax(dim=1) for x in parts]).view(len(images), -1)
 
 
 def samples_of(job: Job) -> Tensor:
@@ -45,10 +64,9 @@ def save(name: str, images: Tensor) -> Tensor:
     return images
 
 
-def make_stacked() -> Tensor:
-    """Three random digits as red, green and blue: 1,000 modes."""
-    x, rng = mnist.load_data(None, "cpu").x, np.random.RandomState(0)
-    return save("stacked.npz", x[torch.from_numpy(rng.randint(len(x), size=(100_000, 3))), 0])
+def stack(digits: Tensor, count: int) -> Tensor:
+    """Three random digits, of (N, 28, 28), as red, green and blue: 1,000 modes."""
+    return digits[torch.from_numpy(np.random.RandomState(0).randint(len(digits), size=(count, 3)))]
 
 
 def make_rare() -> Tensor:
@@ -62,12 +80,17 @@ def make_rare() -> Tensor:
 
 
 def stacked() -> None:
-    real = make_stacked()
-    finish([STACKED_JOB])
-    for name, images in [("MSSGAN", samples_of(STACKED_JOB)), ("real", real[:SAMPLES])]:
+    training = save("stacked.npz", stack(mnist.load_data(None, "cpu").x[:, 0], 100_000))
+    finish(STACKED_JOBS)
+    rows = {f"K = {job.load().model.k}": samples_of(job) for job in STACKED_JOBS}
+    rows["Test digits"] = stack(MNIST("data", train=False).data, SAMPLES)
+    for name, images in rows.items():
         modes = digits_in(images) @ torch.tensor([100, 10, 1])
         found, divergence = metrics.mode_coverage(modes, torch.ones(1000))
-        print_row(name, found, f"{divergence:.4f}")
+        print_row(
+            name, found, f"{divergence:.4f}", f"{nearest_distance(images[:500], training):.2f}"
+        )
+    print("Seconds:", *(job.summary()["seconds"] for job in STACKED_JOBS))
 
 
 def rare() -> None:
