@@ -323,7 +323,7 @@ def baseline_step(
         fake = G(z)
         d_loss = losses.discriminator(D, real, fake.detach(), model.mixture, penalty)
         descend(d_optimizer, d_loss)
-    if config.fakes == "fresh":
+    if config.fakes != "reused":
         fake = G(torch.randn_like(z))
     batch = fake.flatten(0, 1)
     g_loss = losses.generator(D(batch))
@@ -339,7 +339,7 @@ def critic_loss(
     real_scores, fake_scores, _ = judge(D, real, fake)
     loss = wasserstein_d_loss(real_scores, fake_scores, mixture)
     if penalty > 0:
-        loss = loss + penalty * wasserstein_penalty(D, real, fake.flatten(0, 1))
+        loss = loss + penalty * wasserstein_penalty(D, real, fake.flatten(0, 1)[: len(real)])
     return loss
 
 
@@ -988,12 +988,13 @@ def check_generators(run: Run, x: Tensor, rows: Tensor, guided: bool, seed: int)
         known, known_subspaces = as_points(model, x[rows[:20_000]]), subspaces[:20_000]
     owners = torch.arange(model.k).repeat(min(2000, 20_000 // model.k))
     fakes = generate(model, owners, torch.Generator().manual_seed(seed))
+    parts = (as_points(model, part) for part in fakes.split(2048))
+    landed = known_subspaces[torch.cat([kmeans.nearest(points, known) for points in parts]).cpu()]
     report = []
     for i in range(model.k):
         fake = fakes[owners == i]
         real = x[rows[subspaces == i][:2000]]
-        nearest = kmeans.nearest(as_points(model, fake), known).cpu()
-        inside = float((known_subspaces[nearest] == i).float().mean())
+        inside = float((landed[owners == i] == i).float().mean())
         made, wanted = (float(v.float().var(dim=0, correction=0).sum()) for v in (fake, real))
         variety = math.sqrt(made / wanted) if wanted else 1.0
         fault = ""

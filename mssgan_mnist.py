@@ -356,7 +356,7 @@ def baseline_step(
         fake = G(z)
         d_loss = losses.discriminator(D, real, fake.detach(), model.mixture, penalty)
         descend(d_optimizer, d_loss)
-    if config.fakes == "fresh":
+    if config.fakes != "reused":
         fake = G(torch.randn_like(z))
     batch = fake.flatten(0, 1)
     g_loss = losses.generator(D(batch))
@@ -372,7 +372,7 @@ def critic_loss(
     real_scores, fake_scores, _ = judge(D, real, fake)
     loss = wasserstein_d_loss(real_scores, fake_scores, mixture)
     if penalty > 0:
-        loss = loss + penalty * wasserstein_penalty(D, real, fake.flatten(0, 1))
+        loss = loss + penalty * wasserstein_penalty(D, real, fake.flatten(0, 1)[: len(real)])
     return loss
 
 
@@ -483,6 +483,9 @@ def flag(default: Any, meaning: str, within: tuple = (), words: tuple = (), kind
     return field(default=default, metadata=about)
 
 
+FAKES_HELP = "the Gs split D's batch, or split a new one, or each draws whole new batches"
+
+
 @dataclass(frozen=True)
 class Config:
     """The settings that a run stores. The defaults are --preset fast."""
@@ -493,7 +496,7 @@ class Config:
     beta: float = flag(0.02, "weight of the guide in Eq. 10", (0.0, 1e3))
     noise: int = flag(16, "size of z*", (1, 1024))
     width: int = flag(32, "base number of channels*", (1, 256))
-    batch_size: int = flag(64, "reals per step; the generators share as many fakes*", (1, 2048))
+    batch_size: int = flag(64, "reals per step; see --fakes", (1, 2048))
     steps: int | None = flag(15_000, "generator updates", (1, 10**8))
     epochs: int | None = flag(None, "or this many passes over the data", (1, 10**4))
     guide_steps: int = flag(1000, "pre-training; 12,700 is 30 epochs of MNIST", (1, 10**6))
@@ -510,7 +513,7 @@ class Config:
     # Ours: docs/mnist.md measures each
     networks: str = flag("fast", "layers of G and D", words=("fast", "paper", "shared"))
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
-    fakes: str = flag("reused", "G learns on D's batch, or a new one", words=("reused", "fresh"))
+    fakes: str = flag("reused", FAKES_HELP, words=("reused", "fresh", "full"))
     weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
     slack: float = flag(0.2, "share of its samples that may stray before C fines a G", (0.0, 1.0))
     cooldown: float = flag(0.8, "last share of the run, over which the rates fall", (0.0, 1.0))
@@ -522,7 +525,7 @@ class Config:
 PAPER = Config(  # section 3.1
     preset="paper", beta=0.01, noise=8, width=24, steps=None, epochs=200, guide_steps=12_700,
     lr=1e-3, lr_d=1e-3, adam_beta1=0.5, adam_beta2=0.999, began_gamma=0.5, began_rate=0.001,
-    networks="paper", mixture="uniform", fakes="fresh", weight_decay=0.0, cooldown=0.0,
+    networks="paper", mixture="uniform", fakes="full", weight_decay=0.0, cooldown=0.0,
     slack=0.0, penalty=0.0, penalty_every=1, average=0.0,
 )  # fmt: skip
 MANY: dict[str, Any] = {"networks": "shared", "generators": 1000, "noise": 48}
@@ -771,6 +774,8 @@ def new_run(config: Config, data: Data, out: Path | str, labels: Tensor | None =
 
 
 def check_networks(config: Config, k: int, own_labels: bool) -> None:
+    if config.fakes == "full" and k * config.batch_size * config.width > 2**19:
+        fail("a step would need too much memory; lower --batch-size, or use --fakes fresh")
     if config.networks != "shared":
         if k > 100 or k * config.width**2 > 2**19:
             limits = "keep --generators to 100, and --generators x --width^2 to 2^19"
@@ -849,13 +854,14 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
     config, model, x = run.settings, run.model, data.x
     G, D, C = model.generators, model.discriminator, model.guide
     g_optimizer, d_optimizer = run.optimizers
-    rows = max(2, math.ceil(config.batch_size / model.k))
+    sharing = 1 if config.fakes == "full" else model.k  # Ours: K generators split one batch
+    rows = max(2, math.ceil(config.batch_size / sharing))
     # Once glibc has freed a block this large, it keeps smaller ones between steps for reuse.
     torch.empty(30_000_000, dtype=torch.uint8)
 
     def draw() -> tuple[Tensor, Tensor]:
         z = torch.randn(rows, model.k, config.noise, device=x.device)
-        return pixels(x[torch.randint(len(x), (rows * model.k,), device=x.device)]), z
+        return pixels(x[torch.randint(len(x), (rows * sharing,), device=x.device)]), z
 
     def paper_step(penalty: float) -> Tensor:
         real, z = draw()
@@ -974,12 +980,13 @@ def check_generators(run: Run, x: Tensor, rows: Tensor, guided: bool, seed: int)
         known, known_subspaces = as_points(model, x[rows[:20_000]]), subspaces[:20_000]
     owners = torch.arange(model.k).repeat(min(2000, 20_000 // model.k))
     fakes = generate(model, owners, torch.Generator().manual_seed(seed))
+    parts = (as_points(model, part) for part in fakes.split(2048))
+    landed = known_subspaces[torch.cat([kmeans.nearest(points, known) for points in parts]).cpu()]
     report = []
     for i in range(model.k):
         fake = fakes[owners == i]
         real = x[rows[subspaces == i][:2000]]
-        nearest = kmeans.nearest(as_points(model, fake), known).cpu()
-        inside = float((known_subspaces[nearest] == i).float().mean())
+        inside = float((landed[owners == i] == i).float().mean())
         made, wanted = (float(v.float().var(dim=0, correction=0).sum()) for v in (fake, real))
         variety = math.sqrt(made / wanted) if wanted else 1.0
         fault = ""

@@ -775,8 +775,9 @@ def literal_mssgan_step(config, model, x):
     generators' with D unchanged. It draws the same random numbers as the script."""
     G, D, k = model.generators, model.discriminator, model.k
     loss, rows = getattr(config, "loss", "jsd"), config.batch_size // k
+    rows = config.batch_size if getattr(config, "fakes", "") == "full" else rows
     z = torch.randn(rows, k, config.noise)
-    real = x[torch.randint(len(x), (rows * k,))]
+    real = x[torch.randint(len(x), (config.batch_size,))]
     real = real if real.ndim == 2 else real / 127.5 - 1
     fake = G(z).detach()
 
@@ -790,7 +791,9 @@ def literal_mssgan_step(config, model, x):
 
     if loss == "wgan-gp":
         share = torch.rand(len(real), 1, 1, 1)
-        fine = ((slopes((1 - share) * real + share * fake.flatten(0, 1)) - 1) ** 2).mean()
+        fine = (
+            (slopes((1 - share) * real + share * fake.flatten(0, 1)[: len(real)]) - 1) ** 2
+        ).mean()
         d_loss = mixed(lambda score: score) - D(real).mean()
     else:
         fine = (slopes([*real, *fake.flatten(0, 1)]) ** 2).mean()
@@ -825,6 +828,7 @@ TINY = "--generators 3 --width 4 --batch-size 6"
 @pytest.mark.parametrize(
     ("script", "flags"),
     [case for case in STEPS if "v3" not in case[1]]
+    + [(mnist, "--fakes full"), (mnist, "--fakes full --loss wgan-gp")]
     + [(mnist, "--fakes fresh"), (celeba, "--loss jsd --fakes fresh")],
 )
 def test_a_runs_step_has_the_gradients_of_its_equations(script, flags):
@@ -1148,6 +1152,8 @@ def test_bad_idx_is_refused(tmp_path, monkeypatch):
     file.write_bytes(file.read_bytes()[:-9])
     assert "cut short" in refusal(mnist, "--data", file.parent)
     assert "memory" in refusal(mnist, "--data", mnist.BUNDLED, "--generators", 99, "--width", 256)
+    flags = ["--preset", "paper", "--generators", 99, "--batch-size", 2048]
+    assert "--fakes fresh" in refusal(mnist, "--data", mnist.BUNDLED, *flags)
     monkeypatch.setattr(mnist, "MAX_BYTES", 1000)
     for path in (tmp_path / "Fashion", mnist.BUNDLED):
         assert "1 GiB" in refusal(mnist, "--data", path)
