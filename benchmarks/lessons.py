@@ -18,9 +18,9 @@ from benchmarks.runner import FIGURES, Job, finish
 FRAGILE = "--penalty 0 --adam-beta1 0.5 --adam-beta2 0.999"
 POINTS = "--preset paper --generators 8 --width 32 --lr 0.001 --steps 2000"  # G outruns D
 DIGITS = f"--preset many {FRAGILE} --steps 1500"
-CAPTIONS = "--noise 100 --steps 2000"  # z as in DM-GAN's release
+CAPTIONS = "--noise 100 --steps 2000 --lambda-ms"  # z as in DM-GAN's release
 LESSONS = {
-    "captions": [Job(dmgan.NAME, flags, 0) for flags in (f"{CAPTIONS} --lambda-ms 0", CAPTIONS)],
+    "captions": [Job(dmgan.NAME, f"{CAPTIONS} {value}", 0) for value in (0, 0.3)],
     "digits": [Job(mnist.NAME, flags, 0) for flags in (f"{DIGITS} --beta 0", DIGITS)],
     "points": [Job(gaussians.NAME, flags, 0) for flags in (f"{POINTS} --beta 0", POINTS)],
 }

@@ -1,6 +1,6 @@
 """The tables and figures of docs/mnist.md.
 
-python -m benchmarks.mnist [default] [lesson] [table1] [ablations]
+python -m benchmarks.mnist [default] [many] [paper] [lesson] [table1] [ablations]
 """
 
 import shutil
@@ -78,6 +78,14 @@ def default() -> None:
     shutil.copy(full_run("--generators 2").out / "figure3_samples.png", FIGURES / "digits.png")
 
 
+def many() -> None:
+    table({"`--preset many`": jobs("--preset many")})
+
+
+def paper() -> None:
+    table({"`--preset paper`": jobs("--preset paper --epochs 6", seeds=1)})
+
+
 def lesson() -> None:
     changes = ["", "--beta 0", "--generators 1"]
     table({f"`{change}`": jobs(f"{DIGITS} {change}".strip()) for change in changes})
@@ -133,6 +141,8 @@ def ablations() -> None:
 if __name__ == "__main__":
     parts = {
         "default": default,
+        "many": many,
+        "paper": paper,
         "lesson": lesson,
         "table1": table1,
         "ablations": ablations,
