@@ -523,7 +523,7 @@ class Config:
 
 
 PAPER = Config(  # section 3.1
-    preset="paper", beta=0.01, noise=8, width=24, steps=None, epochs=200, guide_steps=12_700,
+    preset="paper", beta=0.01, noise=16, width=24, steps=None, epochs=200, guide_steps=12_700,
     lr=1e-3, lr_d=1e-3, adam_beta1=0.5, adam_beta2=0.999, began_gamma=0.5, began_rate=0.001,
     networks="paper", mixture="uniform", fakes="full", weight_decay=0.0, cooldown=0.0,
     slack=0.0, penalty=0.0, penalty_every=1, average=0.0,

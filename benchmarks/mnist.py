@@ -43,7 +43,6 @@ ABLATIONS = [
     "--cooldown 0",
     "--average 0",
     "--fakes fresh",
-    "--preset paper",
 ]
 
 

@@ -58,7 +58,7 @@ def faiss_inertia(points: torch.Tensor, k: int, seed: int) -> float:
 
 def time_kmeans() -> None:
     digits = mssgan_mnist.pixels(mssgan_mnist.load_data(None, "cpu").x).flatten(1)
-    cases = [("MNIST", digits, k) for k in (2, 5, 10, 100, 500)]
+    cases = [("MNIST", digits, k) for k in (2, 5, 10, 100)]
     cases += [("MNIST, 2,000 digits", digits[:2000], 5)]
     cases += [("grid, 500,000 points", mssgan_gaussians.load_data(Path("grid"), "cpu").x, 25)]
     print("| Data | k | Ours | scikit-learn | faiss | Inertia vs scikit-learn | vs faiss |")
