@@ -145,7 +145,7 @@ def principal_axes(points: Tensor, count: int, rng: torch.Generator) -> Tensor:
     centred = points - points.mean(dim=0)
     axes = torch.randn(points.shape[1], count, generator=rng).to(points.device, points.dtype)
     for _ in range(3):  # the covariance stretches any direction towards them
-        stretched = ((centred @ axes).T @ centred).T
+        stretched = ((centred @ axes).T @ centred).T  # X'X axes, without the (D, D) matrix
         axes = torch.linalg.qr(stretched.cpu().double()).Q.to(points.dtype).to(points.device)
     return axes
 
@@ -166,7 +166,8 @@ def kmeans(points: Tensor, k: int, seed: int = 0, restarts: int | None = None) -
     rng = torch.Generator().manual_seed(seed)
     sample, weights = weighted_sample(points, k, rng)
     ones, axes = points.new_ones(len(points)), min(k + 8, AXES)  # k centres span k - 1 axes
-    if min(points.shape) > 4 * axes and (sample is points or k >= MANY):  # the sample saves little
+    sample_saves_little = sample is points or k >= MANY
+    if sample_saves_little and min(points.shape) > 4 * axes:  # so save on the features
         flattened = kmeans(points @ principal_axes(sample, axes, rng), k, seed, restarts)
         return lloyd(points, ones, means(points, flattened.labels, k))
     tries = [lloyd(sample, weights, plus_plus(sample, weights, k, rng)) for _ in range(restarts)]

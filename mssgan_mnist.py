@@ -192,7 +192,8 @@ class Generators(nn.Module):
             )  # fmt: skip
             initialise(self.body)
             # Ours: start dark, like a digit. From grey noise D wins at once, and Eq. 3 goes flat.
-            nn.init.constant_(self.body[-2].get_parameter("bias"), -1)
+            *_, to_pixels, _tanh = self.body
+            nn.init.constant_(to_pixels.get_parameter("bias"), -1)
         else:  # Ours: convolutions stop at 7x7, where they are cheap; GroupNorm suits small batches
             self.stem = nn.Sequential(
                 GroupedLinear(noise, 4 * width, k), nn.GroupNorm(k, 4 * w), nn.SiLU(),
@@ -856,8 +857,6 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
     g_optimizer, d_optimizer = run.optimizers
     sharing = 1 if config.fakes == "full" else model.k  # Ours: K generators split one batch
     rows = max(2, math.ceil(config.batch_size / sharing))
-    # Once glibc has freed a block this large, it keeps smaller ones between steps for reuse.
-    torch.empty(30_000_000, dtype=torch.uint8)
 
     def draw() -> tuple[Tensor, Tensor]:
         z = torch.randn(rows, model.k, config.noise, device=x.device)
