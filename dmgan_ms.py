@@ -892,6 +892,7 @@ def draw_batch(run: "Run", data: Data, count: int, size: int, words: int) -> lis
 # ---- 6. Training ---------------------------------------------------------------------------------
 
 NAME, FORMAT = "dmgan_ms", 1  # stamped on checkpoints
+ADDED: dict[str, Any] = {}  # settings that an older checkpoint lacks
 LOGGED = ("discriminator", "generator", "kl", "damsm", "mode_seeking")  # what train_step returns
 RANKS = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1  # torchrun
 RANK = int(os.environ.get("RANK", 0)) if RANKS > 1 else 0
@@ -1581,7 +1582,7 @@ def read_checkpoint(out: Path) -> dict[str, Any]:
         script, version = saved.pop("script"), saved.pop("format")
         if (script, version) != (NAME, FORMAT):
             raise ValueError(f"it is format {version} of {script}.py")
-        settings = replace(PAPER, **saved["settings"])  # a departure that it does not name is off
+        settings = Config(**ADDED | saved["settings"])
         return saved | {"settings": settings, "data": Source(**saved["data"])}
 
 

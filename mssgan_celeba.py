@@ -323,7 +323,7 @@ def baseline_step(
         fake = G(z)
         d_loss = losses.discriminator(D, real, fake.detach(), model.mixture, penalty)
         descend(d_optimizer, d_loss)
-    if config.fakes != "reused":
+    if config.fakes == "fresh":
         fake = G(torch.randn_like(z))
     batch = fake.flatten(0, 1)
     g_loss = losses.generator(D(batch))
@@ -339,7 +339,7 @@ def critic_loss(
     real_scores, fake_scores, _ = judge(D, real, fake)
     loss = wasserstein_d_loss(real_scores, fake_scores, mixture)
     if penalty > 0:
-        loss = loss + penalty * wasserstein_penalty(D, real, fake.flatten(0, 1)[: len(real)])
+        loss = loss + penalty * wasserstein_penalty(D, real, fake.flatten(0, 1))
     return loss
 
 
@@ -432,11 +432,12 @@ def choose_losses(config: "Config", balance: Tensor) -> Losses:
 
 @torch.no_grad()
 def update_average(average: nn.Module, live: nn.Module, rate: float) -> None:
-    """Ours: a GAN circles its goal rather than reaching it, so its mean weights beat its last."""
-    for mean, weight in zip(average.parameters(), live.parameters(), strict=True):
-        mean.lerp_(weight, rate)
-    for kept, statistic in zip(average.buffers(), live.buffers(), strict=True):
-        kept.copy_(statistic)
+    """Ours: a GAN circles its goal rather than reaching it, so its mean weights beat its last.
+    BatchNorm's statistics are averaged too, as the last ones belong to the last weights."""
+    means, values = ([*net.parameters(), *net.buffers()] for net in (average, live))
+    for mean, value in zip(means, values, strict=True):
+        if mean.is_floating_point():
+            mean.lerp_(value, rate)
 
 
 @torch.no_grad()
@@ -636,6 +637,7 @@ def read_attributes(data: Data) -> tuple[list[str], Tensor, Tensor]:
 # ---- 6. Training ---------------------------------------------------------------------------------
 
 NAME, FORMAT = "mssgan_celeba", 1  # stamped on checkpoints
+ADDED: dict[str, Any] = {"slack": 0.0}  # settings that an older checkpoint lacks
 LOGGED = ("discriminator", "generator", "guide")  # what train_step returns
 CLUSTERED = 20_000  # images; their codes take 650 MB, and more would not move a centre
 RANKS = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1  # torchrun
@@ -1370,7 +1372,7 @@ def read_checkpoint(out: Path) -> dict[str, Any]:
         script, version = saved.pop("script"), saved.pop("format")
         if (script, version) != (NAME, FORMAT):
             raise ValueError(f"it is format {version} of {script}.py")
-        settings = replace(PAPER, **saved["settings"])  # a departure that it does not name is off
+        settings = Config(**ADDED | saved["settings"])
         return saved | {"settings": settings, "data": Source(**saved["data"])}
 
 

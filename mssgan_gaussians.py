@@ -282,7 +282,7 @@ class Config:
     networks: str = flag("fast", "layers of G and D", words=("fast", "paper"))
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
     start: str = flag("subspace", "where each generator begins", words=("subspace", "origin"))
-    slack: float = flag(0.25, "share of its samples that may stray before C fines a G", (0.0, 1.0))
+    slack: float = flag(0.22, "share of its samples that may stray before C fines a G", (0.0, 1.0))
     cooldown: float = flag(0.8, "last share of the run, over which the rates fall", (0.0, 1.0))
     penalty: float = flag(0.05, "weight of D's gradient penalty", (0.0, 1e3))
     penalty_every: int = flag(4, "steps between penalties", (1, 100))
@@ -404,6 +404,7 @@ def load_data(
 # ---- 6. Training ---------------------------------------------------------------------------------
 
 NAME, FORMAT = "mssgan_gaussians", 1  # stamped on checkpoints
+ADDED: dict[str, Any] = {"slack": 0.0}  # settings that an older checkpoint lacks
 LOGGED = ("discriminator", "generator", "guide")  # what train_step returns
 
 
@@ -945,7 +946,7 @@ def read_checkpoint(out: Path) -> dict[str, Any]:
         script, version = saved.pop("script"), saved.pop("format")
         if (script, version) != (NAME, FORMAT):
             raise ValueError(f"it is format {version} of {script}.py")
-        settings = replace(PAPER, **saved["settings"])  # a departure that it does not name is off
+        settings = Config(**ADDED | saved["settings"])
         return saved | {"settings": settings, "data": Source(**saved["data"])}
 
 

@@ -225,12 +225,19 @@ class GroupedLinear(nn.Module):
         return torch.baddbmm(self.bias, x, self.weight).transpose(0, 1).flatten(1)
 
 
-def paper_discriminator(width: int, channels: int, batch_norm: bool = True) -> nn.Module:
-    """Section 3.1, with stride 2: (M, channels, 28, 28) -> (M, 1)."""
+def paper_discriminator(
+    width: int, channels: int, batch_norm: bool = True, eps: float = 1.0
+) -> nn.Module:
+    """Section 3.1, with stride 2: (M, channels, 28, 28) -> (M, 1).
+
+    The paper leaves BatchNorm's `eps` open. At the usual 1e-5 reals and fakes each come out with a
+    variance of 1, which hides from D how their variances differ.
+    """
     layers: list[nn.Module] = []
     for inputs, outputs in [(channels, width), (width, 2 * width), (2 * width, 4 * width)]:
         layers += [nn.Conv2d(inputs, outputs, 4, 2, 1), nn.LeakyReLU(0.02)]  # 14x14, 7x7, 3x3
-        layers += [nn.BatchNorm2d(outputs) if batch_norm else nn.Identity(), nn.Dropout(0.5)]
+        norm = nn.BatchNorm2d(outputs, eps=eps) if batch_norm else nn.Identity()
+        layers += [norm, nn.Dropout(0.5)]
     return initialise(nn.Sequential(*layers, nn.Flatten(), nn.Linear(36 * width, 1)))
 
 
@@ -357,7 +364,7 @@ def baseline_step(
         fake = G(z)
         d_loss = losses.discriminator(D, real, fake.detach(), model.mixture, penalty)
         descend(d_optimizer, d_loss)
-    if config.fakes != "reused":
+    if config.fakes == "fresh":
         fake = G(torch.randn_like(z))
     batch = fake.flatten(0, 1)
     g_loss = losses.generator(D(batch))
@@ -373,7 +380,7 @@ def critic_loss(
     real_scores, fake_scores, _ = judge(D, real, fake)
     loss = wasserstein_d_loss(real_scores, fake_scores, mixture)
     if penalty > 0:
-        loss = loss + penalty * wasserstein_penalty(D, real, fake.flatten(0, 1)[: len(real)])
+        loss = loss + penalty * wasserstein_penalty(D, real, fake.flatten(0, 1))
     return loss
 
 
@@ -468,11 +475,12 @@ def choose_losses(config: "Config", balance: Tensor) -> Losses:
 
 @torch.no_grad()
 def update_average(average: nn.Module, live: nn.Module, rate: float) -> None:
-    """Ours: a GAN circles its goal rather than reaching it, so its mean weights beat its last."""
-    for mean, weight in zip(average.parameters(), live.parameters(), strict=True):
-        mean.lerp_(weight, rate)
-    for kept, statistic in zip(average.buffers(), live.buffers(), strict=True):
-        kept.copy_(statistic)
+    """Ours: a GAN circles its goal rather than reaching it, so its mean weights beat its last.
+    BatchNorm's statistics are averaged too, as the last ones belong to the last weights."""
+    means, values = ([*net.parameters(), *net.buffers()] for net in (average, live))
+    for mean, value in zip(means, values, strict=True):
+        if mean.is_floating_point():
+            mean.lerp_(value, rate)
 
 
 # ---- 4. Settings ---------------------------------------------------------------------------------
@@ -482,9 +490,6 @@ def flag(default: Any, meaning: str, within: tuple = (), words: tuple = (), kind
     """A field that is also a flag. It takes a number `within` a range, or one of `words`."""
     about = {"meaning": meaning, "within": within, "words": words, "kind": kind}
     return field(default=default, metadata=about)
-
-
-FAKES_HELP = "the Gs split D's batch, or split a new one, or each draws whole new batches"
 
 
 @dataclass(frozen=True)
@@ -497,7 +502,7 @@ class Config:
     beta: float = flag(0.02, "weight of the guide in Eq. 10", (0.0, 1e3))
     noise: int = flag(16, "size of z*", (1, 1024))
     width: int = flag(32, "base number of channels*", (1, 256))
-    batch_size: int = flag(64, "reals per step; see --fakes", (1, 2048))
+    batch_size: int = flag(64, "reals per step; the generators share as many fakes*", (1, 2048))
     steps: int | None = flag(15_000, "generator updates", (1, 10**8))
     epochs: int | None = flag(None, "or this many passes over the data", (1, 10**4))
     guide_steps: int = flag(1000, "pre-training; 12,700 is 30 epochs of MNIST", (1, 10**6))
@@ -505,6 +510,7 @@ class Config:
     lr_d: float = flag(2e-3, "the discriminator's learning rate", (0.0, 1e3))
     adam_beta1: float = flag(0.0, "Adam's momentum", (0.0, 0.9999))
     adam_beta2: float = flag(0.99, "Adam's memory of gradient sizes", (0.0, 0.9999))
+    norm_eps: float = flag(1.0, "of the BatchNorm in the paper's discriminator*", (1e-9, 1e3))
     # The baselines
     loss: str = flag("jsd", "the adversarial loss", words=("jsd", "wgan-gp", "began", "beganv3"))
     guide: str = flag("classifier", "MSSGAN's or MGO-GAN's", words=("classifier", "orthogonal"))
@@ -514,7 +520,7 @@ class Config:
     # Ours: docs/mnist.md measures each
     networks: str = flag("fast", "layers of G and D", words=("fast", "paper", "shared"))
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
-    fakes: str = flag("reused", FAKES_HELP, words=("reused", "fresh", "full"))
+    fakes: str = flag("reused", "G learns on D's batch, or a new one", words=("reused", "fresh"))
     weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
     slack: float = flag(0.2, "share of its samples that may stray before C fines a G", (0.0, 1.0))
     cooldown: float = flag(0.8, "last share of the run, over which the rates fall", (0.0, 1.0))
@@ -524,12 +530,12 @@ class Config:
 
 
 PAPER = Config(  # section 3.1
-    preset="paper", beta=0.01, noise=16, width=24, steps=None, epochs=200, guide_steps=12_700,
+    preset="paper", beta=0.01, steps=None, epochs=200, guide_steps=12_700,
     lr=1e-3, lr_d=1e-3, adam_beta1=0.5, adam_beta2=0.999, began_gamma=0.5, began_rate=0.001,
-    networks="paper", mixture="uniform", fakes="full", weight_decay=0.0, cooldown=0.0,
+    networks="paper", mixture="uniform", fakes="fresh", weight_decay=0.0, cooldown=0.0,
     slack=0.0, penalty=0.0, penalty_every=1, average=0.0,
 )  # fmt: skip
-MANY: dict[str, Any] = {"networks": "shared", "generators": 1000, "noise": 48}
+MANY: dict[str, Any] = {"networks": "shared", "generators": 1000, "noise": 48, "penalty": 0.25}
 ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): other defaults
     ("paper", "wgan-gp"): {"generators": 5, "penalty": 10.0, "d_steps": 5},
     ("paper", "began"): {"generators": 5, "beta": 1e-4, "lr": 1e-4, "lr_d": 1e-4},
@@ -686,6 +692,7 @@ def load_data(
 # ---- 6. Training ---------------------------------------------------------------------------------
 
 NAME, FORMAT = "mssgan_mnist", 1  # stamped on checkpoints
+ADDED: dict[str, Any] = {"slack": 0.0, "norm_eps": 1e-5}  # settings that an older checkpoint lacks
 LOGGED = ("discriminator", "generator", "guide")  # what train_step returns
 
 
@@ -704,7 +711,8 @@ class MSSGAN(nn.Module):
         if config.loss in ("began", "beganv3"):
             self.discriminator = Autoencoder(width, channels, config.loss == "beganv3")
         elif paper:  # a gradient penalty is per sample, and BatchNorm would mix the samples
-            self.discriminator = paper_discriminator(width, channels, config.penalty == 0)
+            batch_norm = config.penalty == 0
+            self.discriminator = paper_discriminator(width, channels, batch_norm, config.norm_eps)
         self.guide = classifier(k, channels)
         if config.guide == "orthogonal":
             self.guide = Encoder(width, channels, width)
@@ -775,8 +783,6 @@ def new_run(config: Config, data: Data, out: Path | str, labels: Tensor | None =
 
 
 def check_networks(config: Config, k: int, own_labels: bool) -> None:
-    if config.fakes == "full" and k * config.batch_size * config.width > 2**19:
-        fail("a step would need too much memory; lower --batch-size, or use --fakes fresh")
     if config.networks != "shared":
         if k > 100 or k * config.width**2 > 2**19:
             limits = "keep --generators to 100, and --generators x --width^2 to 2^19"
@@ -855,12 +861,11 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
     config, model, x = run.settings, run.model, data.x
     G, D, C = model.generators, model.discriminator, model.guide
     g_optimizer, d_optimizer = run.optimizers
-    sharing = 1 if config.fakes == "full" else model.k  # Ours: K generators split one batch
-    rows = max(2, math.ceil(config.batch_size / sharing))
+    rows = max(2, math.ceil(config.batch_size / model.k))
 
     def draw() -> tuple[Tensor, Tensor]:
         z = torch.randn(rows, model.k, config.noise, device=x.device)
-        return pixels(x[torch.randint(len(x), (rows * sharing,), device=x.device)]), z
+        return pixels(x[torch.randint(len(x), (rows * model.k,), device=x.device)]), z
 
     def paper_step(penalty: float) -> Tensor:
         real, z = draw()
@@ -1307,7 +1312,7 @@ def read_checkpoint(out: Path) -> dict[str, Any]:
         script, version = saved.pop("script"), saved.pop("format")
         if (script, version) != (NAME, FORMAT):
             raise ValueError(f"it is format {version} of {script}.py")
-        settings = replace(PAPER, **saved["settings"])  # a departure that it does not name is off
+        settings = Config(**ADDED | saved["settings"])
         return saved | {"settings": settings, "data": Source(**saved["data"])}
 
 

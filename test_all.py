@@ -770,12 +770,32 @@ def test_batch_norm_sees_reals_and_fakes_apart():
     torch.testing.assert_close(real, fake.flatten())
 
 
+def test_the_papers_discriminator_can_see_a_batchs_contrast():
+    def change(eps):
+        torch.manual_seed(0)
+        convolution, activation, norm, *_ = mnist.paper_discriminator(4, 1, eps=eps)
+        nn.init.zeros_(convolution.bias)
+        faint, strong = (norm(activation(convolution(s * normal(8, 1, 28, 28)))) for s in (1, 2))
+        return (strong.norm() / faint.norm()).item()
+
+    assert change(1e-5) == approx(1, abs=0.01)
+    assert change(mnist.PAPER.norm_eps) == approx(2, abs=0.02)
+
+
+@pytest.mark.parametrize("script", [mnist, celeba, dmgan])
+def test_batch_norms_statistics_are_averaged_with_the_weights(script):
+    average, live = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
+    nn.init.constant_(live.weight, 5)
+    live.running_mean.fill_(8)
+    script.update_average(average, live, rate=0.25)
+    assert (average.weight.item(), average.running_mean.item()) == (2, 2)
+
+
 def literal_mssgan_step(config, model, x):
     """The first step of a run, from the equations and one generator at a time: D's loss, then the
     generators' with D unchanged. It draws the same random numbers as the script."""
     G, D, k = model.generators, model.discriminator, model.k
     loss, rows = getattr(config, "loss", "jsd"), config.batch_size // k
-    rows = config.batch_size if getattr(config, "fakes", "") == "full" else rows
     z = torch.randn(rows, k, config.noise)
     real = x[torch.randint(len(x), (config.batch_size,))]
     real = real if real.ndim == 2 else real / 127.5 - 1
@@ -828,7 +848,6 @@ TINY = "--generators 3 --width 4 --batch-size 6"
 @pytest.mark.parametrize(
     ("script", "flags"),
     [case for case in STEPS if "v3" not in case[1]]
-    + [(mnist, "--fakes full"), (mnist, "--fakes full --loss wgan-gp")]
     + [(mnist, "--fakes fresh"), (celeba, "--loss jsd --fakes fresh")],
 )
 def test_a_runs_step_has_the_gradients_of_its_equations(script, flags):
@@ -1152,8 +1171,6 @@ def test_bad_idx_is_refused(tmp_path, monkeypatch):
     file.write_bytes(file.read_bytes()[:-9])
     assert "cut short" in refusal(mnist, "--data", file.parent)
     assert "memory" in refusal(mnist, "--data", mnist.BUNDLED, "--generators", 99, "--width", 256)
-    flags = ["--preset", "paper", "--generators", 99, "--batch-size", 2048]
-    assert "--fakes fresh" in refusal(mnist, "--data", mnist.BUNDLED, *flags)
     monkeypatch.setattr(mnist, "MAX_BYTES", 1000)
     for path in (tmp_path / "Fashion", mnist.BUNDLED):
         assert "1 GiB" in refusal(mnist, "--data", path)
@@ -1807,9 +1824,10 @@ def test_evaluate_repeats_the_scores_from_moved_data(project, tmp_path):
     assert a["scores"] == b["scores"]
 
 
-RELEASED = {  # the runs in test_fixtures/format1.zip: each one's script and data
+RELEASED = {  # the runs in test_fixtures/format1*.zip: each one's script and data
     "gaussians": (gaussians, "points.npy"),
     "mnist": (mnist, "digits.npz"),
+    "mnist_paper": (mnist, "digits.npz"),
     "celeba": (celeba, "pictures"),
     "celeba_offline": (celeba, "pictures"),
     "dmgan": (dmgan, "pictures"),
@@ -1819,7 +1837,8 @@ RELEASED = {  # the runs in test_fixtures/format1.zip: each one's script and dat
 
 @pytest.mark.parametrize("name", RELEASED)
 def test_runs_of_format_1_sample_and_resume(name, tmp_path):
-    shutil.unpack_archive(ROOT / "test_fixtures/format1.zip", tmp_path)
+    for archive in (ROOT / "test_fixtures").glob("format1*.zip"):
+        shutil.unpack_archive(archive, tmp_path)
     (script, data), out = RELEASED[name], tmp_path / name
     expected, flags = np.load(out / "expected.npz"), ["--out", str(out), "--device", "cpu"]
     if "samples" in expected:
@@ -2227,6 +2246,7 @@ def test_every_setting_changes_training(script, tmp_path):
             other = other or about["words"][1]
             other = 1 if name == "slack" else other
             base = "--loss began --began-gamma 2" * name.startswith("began")
+            base = "--networks paper --penalty 0" if name == "norm_eps" else base
             assert other != setting.default
             assert weights(f"{base} --{name.replace('_', '-')} {other}") != weights(base), name
 

@@ -20,7 +20,7 @@ MODELS: dict[str, dict[str, Any]] = {
 
 
 def random_settings(seed: int) -> dict[str, Any]:
-    """Rates from 3e-4 to 1e-2. Even seeds have no gradient penalty, and odd ones the default."""
+    """Rates from 3e-4 to 1e-2. Even seeds have no gradient penalty, and odd ones a weight of 1."""
     rng = random.Random(seed)
     return {
         "seed": seed,

@@ -63,7 +63,7 @@ def default() -> None:
 
 def paper() -> None:
     """Figure 5 at the paper's settings, on seed 0."""
-    table(PAPER, seeds=3)
+    table(PAPER)
     table(["--preset paper --noise 100"], seeds=1)
     figure = Figure((10, 3.6), layout="constrained")
     for ax, flags in zip(figure.subplots(1, 3), PAPER, strict=True):

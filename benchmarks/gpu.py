@@ -69,7 +69,7 @@ def time_steps() -> None:
     print("| Script | Flags | Plain | `--eager` | Default | Gain over the first |")
     cases = [(gaussians, "--generators 8"), (mnist, ""), (celeba, ""), (dmgan, "")]
     cases += [(script, f"{flags} {PAPER_STEP[script]}") for script, flags in cases[:3]]
-    cases += [(gaussians, "--preset paper"), (mnist, "--preset paper --fakes fresh")]
+    cases += [(gaussians, "--preset paper"), (mnist, "--preset paper")]
     cases += [(celeba, "--preset paper --loss jsd")]
     for script, flags in cases:
         ways = {}

@@ -82,7 +82,7 @@ def many() -> None:
 
 
 def paper() -> None:
-    table({"`--preset paper`": jobs("--preset paper --epochs 6", seeds=1)})
+    table({"`--preset paper`": jobs("--preset paper --epochs 5")})
 
 
 def lesson() -> None:
