@@ -3,6 +3,7 @@
 python -m benchmarks.harder_mnist [stacked] [rare]
 """
 
+import shutil
 import sys
 from functools import cache
 
@@ -20,8 +21,9 @@ from benchmarks.runner import FOLDER, Job, finish, print_row
 
 SAMPLES = 50_000
 RARE = [0, 4, 8]
-STACKED = f"--data {FOLDER}/stacked.npz --preset many --width 48 --noise 96"
-STACKED_JOBS = [Job(mnist.NAME, f"{STACKED} --generators {k}", seed=0) for k in (2000, 1)]
+STACKED = f"--data {FOLDER}/stacked.npz --preset many --width 48 --noise 96 --penalty 1"
+STACKED_JOBS = [Job(mnist.NAME, f"{STACKED} --generators 2000", seed) for seed in range(3)]
+PLAIN_JOB = Job(mnist.NAME, f"{STACKED} --generators 1", seed=0)
 RARE_JOBS = [Job(mnist.NAME, f"--data {FOLDER}/rare.npz --generators {k}", seed=0) for k in (1, 2)]
 
 
@@ -79,18 +81,32 @@ def make_rare() -> Tensor:
     return save("rare.npz", data.x[keep])
 
 
+def lengthened(job: Job, steps: int) -> Job:
+    """A job that goes on from a finished one."""
+    longer = job._replace(flags=f"{job.flags} --steps {steps}")
+    if not longer.out.exists():
+        longer.out.mkdir()
+        shutil.copy(job.out / "checkpoint.pt", longer.out)
+    return longer
+
+
 def stacked() -> None:
     training = save("stacked.npz", stack(mnist.load_data(None, "cpu").x[:, 0], 100_000))
-    finish(STACKED_JOBS)
-    rows = {f"K = {job.load().model.k}": samples_of(job) for job in STACKED_JOBS}
-    rows["Test digits"] = stack(MNIST("data", train=False).data, SAMPLES)
-    for name, images in rows.items():
+
+    def print_modes(name: str, images: Tensor) -> None:
         modes = digits_in(images) @ torch.tensor([100, 10, 1])
         found, divergence = metrics.mode_coverage(modes, torch.ones(1000))
-        print_row(
-            name, found, f"{divergence:.4f}", f"{nearest_distance(images[:500], training):.2f}"
-        )
-    print("Seconds:", *(job.summary()["seconds"] for job in STACKED_JOBS))
+        distance = nearest_distance(images[:500], training)
+        print_row(name, found, f"{divergence:.4f}", f"{distance:.2f}")
+
+    finish([*STACKED_JOBS, PLAIN_JOB])
+    longer = [lengthened(job, 40_000) for job in STACKED_JOBS]
+    finish(longer)
+    for job in [*STACKED_JOBS, *longer, PLAIN_JOB]:
+        run = job.load()
+        name = f"K = {run.model.k}, seed {job.seed}, {run.step} steps"
+        print_modes(f"{name}, {run.seconds['training']:.0f} s", samples_of(job))
+    print_modes("Test digits", stack(MNIST("data", train=False).data, SAMPLES))
 
 
 def rare() -> None:
