@@ -36,9 +36,10 @@ import unicodedata
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -874,19 +875,33 @@ def pick(examples: list[Example], count: int) -> tuple[list[Example], list[str]]
     return chosen, [example.captions[n % len(example.captions)] for example, n in draws]
 
 
-def draw_batch(run: "Run", data: Data, count: int, size: int, words: int) -> list[Tensor]:
-    """Images, (B, 3, size, size) in [-1, 1], their captions' tokens, (B, T), and classes, (B,)."""
-    chosen, captions = pick(data.train, count)
-    jitters, crop, device = torch.rand(count, 3).tolist(), run.settings.crop, run.model.device
-    with explained("the data changed during the run", "Restore it, then use --resume"):
-        read = metrics.in_parallel(
-            lambda i: read_square(chosen[i], size, crop, jitters[i]), range(count)
-        )
-        images = torch.stack([*read])
-    tokens = tokenize(captions, run.model, words)
-    labels = torch.tensor([example.label for example in chosen])
-    images = pixels(images.to(device, memory_format=torch.channels_last))
-    return [images, tokens.to(device), labels.to(device)]
+def batches(run: "Run", data: Data, count: int, size: int, words: int) -> Callable[[], Any]:
+    """A function that seeds the run's next step, and returns its batch: images in [-1, 1],
+    (B, 3, size, size), their captions' tokens, (B, T), and their classes, (B,)."""
+    pool, crop, device = ThreadPoolExecutor(os.cpu_count()), run.settings.crop, run.model.device
+
+    def choose(step: int) -> tuple[list[Example], list[str], list[list[float]]]:
+        torch.manual_seed(hash((run.settings.seed, RANK, step)))  # other batches on each rank
+        return *pick(data.train, count), torch.rand(count, 3).tolist()
+
+    @lru_cache(maxsize=1)
+    def start_reading(step: int) -> list[Future[Tensor]]:
+        chosen, _, jitters = choose(step)
+        pairs = zip(chosen, jitters, strict=True)
+        return [pool.submit(read_square, example, size, crop, jitter) for example, jitter in pairs]
+
+    def next_batch() -> list[Tensor]:
+        reading = start_reading(run.step + 1)
+        with explained("the data changed during the run", "Restore it, then use --resume"):
+            images = torch.stack([image.result() for image in reading])
+        start_reading(run.step + 2)  # it is decoded while this batch trains
+        chosen, captions, _ = choose(run.step + 1)  # last, so that the step goes on from its seed
+        tokens = tokenize(captions, run.model, words)
+        labels = torch.tensor([example.label for example in chosen])
+        images = pixels(images.to(device, memory_format=torch.channels_last))
+        return [images, tokens.to(device), labels.to(device)]
+
+    return next_batch
 
 
 # ---- 6. Training ---------------------------------------------------------------------------------
@@ -1013,14 +1028,13 @@ def pretrainer(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor
     step = partial(pretrain_step, model.text_encoder, model.image_encoder, optimizer)
     if model.device.type == "cuda" and RANKS == 1 and not eager:
         step = Graphed(step, [optimizer])
+    next_batch = batches(run, data, 48, model.image_encoder.size, config.damsm_words)
 
     def take_step() -> Tensor:
-        torch.manual_seed(hash((config.seed, RANK, run.step + 1)))  # other batches on each rank
         epoch = run.step * 48 * RANKS // len(data.train)
         optimizer.param_groups[0]["lr"] = max(2e-3 * 0.98**epoch, 2e-4)
-        batch = draw_batch(run, data, 48, model.image_encoder.size, config.damsm_words)
         losses = torch.zeros(len(LOGGED), device=model.device)
-        losses[LOGGED.index("damsm")] = step(*batch)
+        losses[LOGGED.index("damsm")] = step(*next_batch())
         return record(run, losses)
 
     return take_step
@@ -1045,11 +1059,11 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
     step: Callable[..., Tensor] = paper_step
     if model.device.type == "cuda" and RANKS == 1 and not eager:
         step = Graphed(step, [g_optimizer, d_optimizer])
+    next_batch = batches(run, data, config.batch_size, model.size, config.words)
 
     def take_step() -> Tensor:
-        torch.manual_seed(hash((config.seed, RANK, run.step + 1)))
         set_rates(run)
-        losses = step(*draw_batch(run, data, config.batch_size, model.size, config.words))
+        losses = step(*next_batch())
         span = min(1 + run.step / 8, config.average)  # Ours: short at first, to forget the start
         update_average(model.average, model.generator, rate=1 / span)
         return record(run, losses)
