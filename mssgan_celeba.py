@@ -449,6 +449,28 @@ def pool_weights(layers: nn.Module, k: int) -> None:
         each.copy_(each.mean(dim=0))
 
 
+def augment(x: Tensor) -> Tensor:
+    """Ours: a D that sees few images learns them by heart, so it is shown each one altered anew.
+    Fakes are altered alike, so G has no reason to copy the alterations (Zhao et al. 2020)."""
+
+    def between(low: float, high: float) -> Tensor:  # a number for each image, (M, 1, 1, 1)
+        return x.new_empty(len(x), 1, 1, 1).uniform_(low, high)
+
+    grey = x.mean(dim=1, keepdim=True)
+    x = grey.lerp(x, between(0.5, 1.5))  # saturation
+    x = x * between(0.7, 1.3) + between(-0.3, 0.3)  # contrast and brightness
+
+    places = torch.arange(64, device=x.device) - 31.5  # of the pixels, from the centre
+    zoom = between(0.9, 1.1)
+    mirror = torch.where(between(0, 1) < 1 / 3, -1, 1)  # at 1/2, D could not tell left from right
+
+    def moved(scale: Tensor) -> Tensor:  # (M, 1, 64, 64), with a 1 where pixel i reads pixel j
+        sources = scale * places[:, None] + between(-8, 8)
+        return ((sources - places).abs() < 0.5).to(x.dtype)
+
+    return moved(zoom) @ x @ moved(mirror * zoom).mT
+
+
 # ---- 4. Settings ---------------------------------------------------------------------------------
 
 
@@ -492,6 +514,7 @@ class Config:
     fakes: str = flag("reused", "G learns on D's batch, or a new one", words=("reused", "fresh"))
     temperature: float = flag(5.0, "divides the classifier's logits", (0.01, 100.0))
     tied: float = flag(0.9, "first share of the run, in which the Gs pool convolutions", (0.0, 1.0))
+    augment_below: int = flag(2000, "augment D's input if the images are fewer", (0, 10**6))
     weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
     slack: float = flag(0.15, "share of its samples that may stray before C fines a G", (0.0, 1.0))
     cooldown: float = flag(0.5, "last share of the run, over which the rates fall", (0.0, 1.0))
@@ -505,7 +528,7 @@ PAPER = Config(  # section 3.3. It names no loss, and under Eq. 3 D wins at once
     autoencoder_steps=5000, guide_steps=5000, lr=2e-4, lr_d=2e-4, adam_beta1=0.5, adam_beta2=0.999,
     began_gamma=0.5, began_rate=0.001,
     networks="paper", mixture="uniform", fakes="fresh", temperature=1.0, slack=0.0, tied=0.0,
-    weight_decay=0.0, cooldown=0.0, penalty=0.0, penalty_every=1, average=0.0,
+    augment_below=0, weight_decay=0.0, cooldown=0.0, penalty=0.0, penalty_every=1, average=0.0,
 )  # fmt: skip
 ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): other defaults
     ("paper", "wgan-gp"): {"penalty": 10.0, "d_steps": 5},
@@ -637,7 +660,7 @@ def read_attributes(data: Data) -> tuple[list[str], Tensor, Tensor]:
 # ---- 6. Training ---------------------------------------------------------------------------------
 
 NAME, FORMAT = "mssgan_celeba", 1  # stamped on checkpoints
-ADDED: dict[str, Any] = {"slack": 0.0}  # settings that an older checkpoint lacks
+ADDED: dict[str, Any] = {"slack": 0.0, "augment_below": 0}  # settings that older runs lack
 LOGGED = ("discriminator", "generator", "guide")  # what train_step returns
 CLUSTERED = 20_000  # images; their codes take 650 MB, and more would not move a centre
 RANKS = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1  # torchrun
@@ -647,7 +670,7 @@ RANK = int(os.environ.get("RANK", 0)) if RANKS > 1 else 0
 class MSSGAN(nn.Module):
     """Figure 1: the networks that the settings ask for."""
 
-    def __init__(self, config: Config, k: int) -> None:
+    def __init__(self, config: Config, k: int, samples: int = MAX_IMAGES) -> None:
         super().__init__()
         self.k, self.noise = k, config.noise
         width, paper = config.width, config.networks == "paper"
@@ -658,6 +681,8 @@ class MSSGAN(nn.Module):
             self.discriminator = Autoencoder(width, config.loss == "beganv3")
         elif paper:  # a gradient penalty is per sample, and BatchNorm would mix the samples
             self.discriminator = paper_discriminator(width, config.penalty == 0)
+        if samples < config.augment_below:
+            self.discriminator.register_forward_pre_hook(lambda _, inputs: augment(*inputs))
         self.encoder: Any = compressor()[0].requires_grad_(False)
         self.guide: Any = classifier(k)
         if config.guide == "orthogonal":  # MGO-GAN's encoder is not public: ours is this one
@@ -753,7 +778,7 @@ def new_run(
         k = int(chosen)
 
     torch.manual_seed(config.seed)
-    model = MSSGAN(config, k).to(codes.device)
+    model = MSSGAN(config, k, len(data.x)).to(codes.device)
     model.encoder.load_state_dict(encoder.state_dict())
     optimizers, steps = make_optimizers(model, config), count_steps(config, len(data.x))
     run = Run(config, data.source, model, optimizers, Path(out), steps)
@@ -788,7 +813,7 @@ def model_for(saved: dict[str, Any]) -> MSSGAN:
     """An untrained model of a checkpoint's sizes."""
     if "autoencoder" in saved:
         raise ValueError("it has only its autoencoder so far")
-    return MSSGAN(saved["settings"], k=len(saved["model"]["centers"]))
+    return MSSGAN(saved["settings"], len(saved["model"]["centers"]), saved["data"].samples)
 
 
 def count_generators(
@@ -1009,6 +1034,21 @@ def check_generators(run: Run, x: Tensor, rows: Tensor, guided: bool, seed: int)
     return report
 
 
+def distances_to(x: Tensor, rows: Tensor, images: Tensor) -> Tensor:
+    """The root mean square difference, in pixels of 0..1, from each image to each row of x."""
+    points = images.flatten(1) / 255
+    columns = [torch.cdist(points, x[part].flatten(1) / 255) for part in rows.split(512)]
+    return torch.cat(columns, dim=1).cpu() / math.sqrt(points.shape[1])
+
+
+def nearest_distances(model: MSSGAN, x: Tensor, rows: Tensor, seed: int) -> dict[str, list[float]]:
+    """How far samples, and real images, lie from the nearest training image. Copies lie nearer."""
+    fake = distances_to(x, rows, sample(model, 200, seed)[0])
+    real = distances_to(x, rows, x[rows[:200]])
+    real.diagonal().fill_(math.inf)  # so each is held out from its own search
+    return {"model": fake.amin(dim=1).tolist(), "real": real.amin(dim=1).tolist()}
+
+
 def inception_scores(model: MSSGAN, data: Data, options: Options, seed: int) -> dict[str, Any]:
     """Samples against real images, beside other real images against the same."""
     count = min(options.fid_samples, len(data.x) // 2)
@@ -1074,6 +1114,12 @@ def evaluate(run: Run, data: Data, options: Options, seed: int = 0) -> dict[str,
     guided = run.settings.guide == "classifier" and run.settings.beta > 0
     scores: dict[str, Any] = {"generators": check_generators(run, data.x, rows, guided, seed)}
     scores |= inception_scores(run.model, data, options, seed)
+    nearest = scores["nearest"] = nearest_distances(run.model, data.x, rows, seed)
+    scores["method"] += (
+        f"\nMedian pixel distance to the nearest of {len(rows):,} training images: "
+        f"{np.median(nearest['model']):.3f} from {len(nearest['model'])} samples, "
+        f"{np.median(nearest['real']):.3f} from {len(nearest['real'])} real images, each held out"
+    )
     if options.attributes:
         try:
             study = scores["attributes"] = study_attributes(run.model, data, seed)
@@ -1133,6 +1179,7 @@ def plot_results(run: Run, data: Data, scores: dict[str, Any]) -> None:
         show_rows(ax, to_bytes(path).transpose(0, 1).flatten(0, 1), model.k, "generator")
         ax.set_title("From one z to another")
 
+    plot_nearest(run, data.x, scores["nearest"]["model"], scores["seed"])
     if "attributes" in scores:
         shares = scores["attributes"]["shares"]
         with figure(run, "attributes.png", (11, 2.4 + 0.3 * model.k)) as ax:
@@ -1140,6 +1187,16 @@ def plot_results(run: Run, data: Data, scores: dict[str, Any]) -> None:
             ax.set_xticks(range(40), shares, rotation=90, parse_math=False)
             ax.set(yticks=range(model.k), ylabel="generator", title="Who makes each attribute")
             ax.figure.colorbar(cells, label="share (%)")
+
+
+def plot_nearest(run: Run, x: Tensor, distances: list[float], seed: int) -> None:
+    rows = metrics.shuffled(len(x))[:CLUSTERED]
+    closest = torch.tensor(distances).argsort()[:10]
+    fake = sample(run.model, len(distances), seed)[0][closest]
+    real = x[rows[distances_to(x, rows, fake).argmin(dim=1)]]
+    with figure(run, "nearest.png", (9, 2.4)) as ax:
+        show_rows(ax, torch.cat([fake, real]), 2, "")
+        ax.set(yticklabels=["sample", "training image"], title="The samples most like a copy")
 
 
 def report_generators(generators: list[dict]) -> None:

@@ -791,6 +791,42 @@ def test_batch_norms_statistics_are_averaged_with_the_weights(script):
     assert (average.weight.item(), average.running_mean.item()) == (2, 2)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_augment_moves_zooms_and_mirrors_within_its_limits(seed):
+    """A red square of 8x8 lies 12 pixels left of the centre, on grey."""
+    x = torch.zeros(300, 3, 64, 64)
+    x[:, 0, 28:36, 16:24] = 1
+    torch.manual_seed(seed)
+    red, green, blue = celeba.augment(x).unbind(dim=1)
+    square = (red - green > 0.3).float()
+    assert torch.equal(green, blue)
+    area, places = square.sum(dim=(1, 2)), torch.arange(64) - 31.5
+    down, across = square.sum(dim=2) @ places / area, square.sum(dim=1) @ places / area
+    assert 7**2 <= area.min() < 8**2 < area.max() <= 9**2
+    assert -9.5 < down.min() < -6 and 6 < down.max() < 9.5
+    assert across.abs().min() > 3 and across.abs().max() < 23
+    assert (across > 0).float().mean() == approx(1 / 3, abs=0.08)
+
+
+@pytest.mark.parametrize(("flags", "altered"), [("", True), ("--augment-below 60", False)])
+def test_only_a_small_collection_is_augmented(flags, altered, tmp_path):
+    data = celeba.load_data(save_pictures(tmp_path / "data", 60))
+    config = settings(celeba, f"{TINY} --autoencoder-steps 1 --guide-steps 1 {flags}")
+    celeba.save_run(run := celeba.new_run(config, data, tmp_path / "run"))
+    for model in (run.model, celeba.load_run(run.out).model):
+        first, second = (model.discriminator(celeba.pixels(data.x)) for _ in range(2))
+        assert torch.equal(first, second) != altered
+
+
+def test_copies_show_in_the_nearest_distances(monkeypatch):
+    x = torch.tensor([0, 51, 153], dtype=torch.uint8).view(3, 1, 1, 1).expand(3, 3, 64, 64)
+    fakes = torch.cat([x[1:2], x[2:] + 102])
+    monkeypatch.setattr(celeba, "sample", lambda *_: (fakes, None))
+    nearest = celeba.nearest_distances(None, x, torch.tensor([2, 0, 1]), seed=0)
+    assert nearest["model"] == approx([0, 0.4], abs=1e-3)
+    assert nearest["real"] == approx([0.4, 0.2, 0.2], abs=1e-3)
+
+
 def literal_mssgan_step(config, model, x):
     """The first step of a run, from the equations and one generator at a time: D's loss, then the
     generators' with D unchanged. It draws the same random numbers as the script."""
@@ -841,7 +877,7 @@ def literal_mssgan_step(config, model, x):
 ROWS = ["", "--loss wgan-gp", "--loss began", "--loss beganv3", "--guide orthogonal"]
 STEPS = [(script, row) for script in (mnist, celeba) for row in ROWS] + [(gaussians, "")]
 EVERY_STEP = [(*case, preset) for case in STEPS for preset in ("fast", "paper")]
-EVERY_STEP += [(mnist, "", "many")]
+EVERY_STEP += [(mnist, "", "many"), (celeba, "--augment-below 1000000", "fast")]
 TINY = "--generators 3 --width 4 --batch-size 6"
 
 
@@ -978,6 +1014,20 @@ def test_dmgan_steps_stay_on_the_device(device):
         losses = stepper(run, data)()
         assert losses.shape == (5,) and losses.device.type == device
         assert device == "meta" or losses.isfinite().all()
+
+
+def test_the_next_batch_is_read_ahead_and_only_once(monkeypatch):
+    run, data = untrained(dmgan, SMALL_DMGAN)
+    read, reads = dmgan.read_square, threading.Semaphore(0)
+    run.step = 1
+    expected = [*dmgan.batches(run, data, 5, 16, 4)(), torch.rand(3)]
+    monkeypatch.setattr(dmgan, "read_square", lambda *given: reads.release() or read(*given))
+    run.step, next_batch = 0, dmgan.batches(run, data, 5, 16, 4)
+    next_batch()
+    assert all(reads.acquire(timeout=60) for _ in range(10))
+    monkeypatch.setattr(dmgan, "read_square", None)  # reading this batch again would fail
+    run.step = 1
+    torch.testing.assert_close([*next_batch(), torch.rand(3)], expected, rtol=0, atol=0)
 
 
 def test_each_lambda_weighs_its_own_term(monkeypatch):
@@ -1293,7 +1343,7 @@ def test_crop_keeps_its_share_of_the_image(crop, brightness, tmp_path):
     data = dmgan.load_data(tmp_path / "data")
     centred = dmgan.read_square(data.test[0], 64, crop)
     assert float(centred.float().mean()) / 255 == approx(brightness, abs=0.02)
-    shifted = (dmgan.draw_batch(run, data, 200, 16, 4)[0] + 1) / 2  # on average 3/4 by 3/4 is white
+    shifted = (dmgan.batches(run, data, 200, 16, 4)()[0] + 1) / 2  # on average 3/4 by 3/4 is white
     assert float(shifted.mean()) == approx(0.25 if crop == 1 else 0.75**2, abs=0.05)
 
 
@@ -1625,7 +1675,7 @@ def test_the_run_folder(project):
     figures = {
         gaussians: "figure5_samples",
         mnist: "preview figure2_subspaces figure3_samples figure4_classes",
-        celeba: "preview figure2_subspaces figure6_samples interpolations",
+        celeba: "preview figure2_subspaces figure6_samples interpolations nearest",
         dmgan: "preview figure2_samples stages attention",
     }
     names |= {f"{name}.png" for name in figures[project.script].split()}

@@ -1,17 +1,24 @@
 """The tables and figures of docs/celeba.md, on the faces in data/celeba.
 
-python -m benchmarks.celeba [default] [attributes] [table2] [ablations]
+python -m benchmarks.celeba [default] [few] [attributes] [table2] [ablations]
 """
 
 import shutil
+import statistics
 import sys
+from pathlib import Path
 
 import torch
 
+import metrics
 import mssgan_celeba as celeba
-from benchmarks.runner import FIGURES, Job, finish, print_row, timed
+from benchmarks.runner import FIGURES, FOLDER, Job, finish, print_row, timed
 
 DEFAULT = Job(celeba.NAME, "", seed=0)
+FEW = {
+    name: Job(celeba.NAME, f"--data {FOLDER}/few --fid-samples 0 {flags}", seed=0)
+    for name, flags in [("Without augmentation", "--augment-below 0"), ("With it", "")]
+}
 TABLE_2 = {  # the steps give each row about the same time on a CPU
     "MSSGAN": "--steps 1200",
     "One generator": "--generators 1 --steps 1300",
@@ -48,6 +55,32 @@ def default() -> None:
     shutil.copy(DEFAULT.out / "figure6_samples.png", FIGURES / "faces.png")
 
 
+def copy_few() -> torch.Tensor:
+    """Copy the first 300 faces to a folder of their own, and return the next 1,000."""
+    files = metrics.find_files(Path(celeba.DEFAULT_DATA))
+    (FOLDER / "few").mkdir(parents=True, exist_ok=True)
+    for file in files[:300]:
+        shutil.copy(file, FOLDER / "few")
+    return torch.stack([torch.tensor(celeba.read_square(file)) for file in files[300:1300]])
+
+
+def few() -> None:
+    net = metrics.Inception()
+    held_out = net.features(copy_few())
+    finish(FEW.values())
+    figure = celeba.Figure((9, 6), layout="constrained")
+    for ax, (name, job) in zip(figure.subplots(2, 1), FEW.items(), strict=True):
+        images, _ = celeba.sample(job.load().model, 500)
+        scores = metrics.image_scores(held_out, net.features(images))
+        nearest = map(statistics.median, job.summary()["scores"]["nearest"].values())
+        print_row(name, *(f"{value:.3f}" for value in (*scores.values(), *nearest)))
+        celeba.show_rows(ax, images[:30], 1, "")
+        ax.set(yticks=[], title=name)
+    training = net.features(celeba.load_data(FOLDER / "few").x)
+    print_row("Real", *(f"{v:.3f}" for v in metrics.image_scores(held_out, training).values()))
+    figure.savefig(FIGURES / "few_faces.jpg", pil_kwargs={"quality": 90})
+
+
 def attributes() -> None:
     study = shutil.copytree(DEFAULT.out, DEFAULT.out.with_name("attributes"), dirs_exist_ok=True)
     celeba.main(["--evaluate", "--attributes", "--fid-samples", "0", "--out", str(study)])
@@ -79,6 +112,12 @@ def ablations() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"default": default, "attributes": attributes, "table2": table2, "ablations": ablations}
+    parts = {
+        "default": default,
+        "few": few,
+        "attributes": attributes,
+        "table2": table2,
+        "ablations": ablations,
+    }
     for part in sys.argv[1:] or parts:
         parts[part]()
