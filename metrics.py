@@ -643,6 +643,11 @@ def best_device() -> str:
     return "cpu"
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Is it a CPU that multiplies 16-bit floats itself? Emulated, they are slower than float32."""
+    return device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+
+
 def open_device(name: str) -> str:
     """Resolve "auto", and raise if the device does not work. A torchrun rank takes its own GPU."""
     name = best_device() if name == "auto" else name

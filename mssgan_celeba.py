@@ -181,9 +181,13 @@ class Generators(nn.Module):
     """K separate generators, run side by side: (R, K, Z) -> (R, K, 3, 64, 64).
 
     A convolution with groups=K is K separate ones, each on its own block of channels.
+    Ours: with `shared`, only their first layers differ. Every subspace has eyes and hair, so the
+    other layers may as well learn them from the whole batch.
     """
 
-    def __init__(self, k: int, noise: int, width: int, paper: bool = False) -> None:
+    def __init__(
+        self, k: int, noise: int, width: int, paper: bool = False, shared: bool = False
+    ) -> None:
         super().__init__()
         w = k * width
         up = partial(nn.ConvTranspose2d, kernel_size=4, stride=2, padding=1, groups=k, bias=False)
@@ -199,9 +203,9 @@ class Generators(nn.Module):
                 up(w, 3 * k), nn.Tanh(),                                                  # 64x64
             )  # fmt: skip
         else:  # Ours
-            self.stem = nn.Sequential(
-                GroupedLinear(noise, 64 * width, k), nn.Unflatten(1, (4 * w, 4, 4))
-            )
+            self.stem = nn.Sequential(GroupedLinear(noise, 64 * width, k))
+            if shared:
+                k, w = 1, width
             self.body = nn.Sequential(
                 nn.GroupNorm(k, 4 * w), nn.SiLU(),                                        # 4x4
                 Up(4 * w, 4 * w, k), nn.GroupNorm(k, 4 * w), nn.SiLU(),                   # 8x8
@@ -209,10 +213,12 @@ class Generators(nn.Module):
                 Up(2 * w, w, k), nn.SiLU(),                                               # 32x32
                 Up(w, 3 * k, k), nn.Tanh(),                                               # 64x64
             )  # fmt: skip
+        self.channels = 8 * w if paper else 4 * w
 
     def forward(self, z: Tensor) -> Tensor:
-        x = self.stem(z.flatten(1)).contiguous(memory_format=torch.channels_last)
-        return self.body(x).unflatten(1, (-1, 3))
+        x = self.stem(z.flatten(1)).reshape(-1, self.channels, 4, 4)  # R rows; if shared, R K
+        x = self.body(x.contiguous(memory_format=torch.channels_last))
+        return x.reshape(len(z), -1, 3, 64, 64)
 
 
 class GroupedLinear(nn.Module):
@@ -312,16 +318,15 @@ class Losses(NamedTuple):
 
 
 def baseline_step(
-    model: "MSSGAN", C: Callable[[Tensor], Tensor], optimizers: list[Optimizer], losses: Losses,
-    draw: Callable[[], tuple[Tensor, Tensor]], config: "Config", penalty: float,
+    G: nn.Module, D: nn.Module, C: Callable, optimizers: list[Optimizer], losses: Losses,
+    draw: Callable[[], tuple[Tensor, Tensor]], mixture: Tensor, config: "Config", penalty: float,
 ) -> Tensor:  # fmt: skip
     """Algorithm 1 with other losses, and any number of updates of D for each of G."""
-    G, D = model.generators, model.discriminator
     g_optimizer, d_optimizer = optimizers
     for _ in range(config.d_steps):
         real, z = draw()
         fake = G(z)
-        d_loss = losses.discriminator(D, real, fake.detach(), model.mixture, penalty)
+        d_loss = losses.discriminator(D, real, fake.detach(), mixture, penalty)
         descend(d_optimizer, d_loss)
     if config.fakes == "fresh":
         fake = G(torch.randn_like(z))
@@ -442,8 +447,8 @@ def update_average(average: nn.Module, live: nn.Module, rate: float) -> None:
 
 @torch.no_grad()
 def pool_weights(layers: nn.Module, k: int) -> None:
-    """Ours: give each generator the mean of all K's weights. Every subspace has eyes and hair, so
-    each generator can learn them from the whole batch rather than from its own few rows."""
+    """Ours: give each generator the mean of all K's weights. It is slower than sharing them, but
+    can be stopped, so that the generators end as K separate networks."""
     for weight in layers.parameters():
         each = weight.unflatten(0, (k, -1))
         each.copy_(each.mean(dim=0))
@@ -471,6 +476,18 @@ def augment(x: Tensor) -> Tensor:
     return moved(zoom) @ x @ moved(mirror * zoom).mT
 
 
+class InBfloat16(nn.Module):
+    """Ours: run a network's layers in 16 bits. Its weights and its output stay float32."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.net(x).float()
+
+
 # ---- 4. Settings ---------------------------------------------------------------------------------
 
 
@@ -492,7 +509,7 @@ class Config:
     generators: int | str = flag(5, "K; auto picks it from the data", (1, 100), ("auto",))
     beta: float = flag(0.3, "weight of the guide in Eq. 10*", (0.0, 1e3))
     noise: int = flag(64, "size of z*", (1, 1024))
-    width: int = flag(16, "base number of channels", (1, 256))
+    width: int = flag(32, "base number of channels", (1, 256))
     batch_size: int = flag(30, "reals per step and rank; the Gs share as many fakes", (1, 1024))
     steps: int | None = flag(15_000, "generator updates", (1, 10**8))
     epochs: int | None = flag(None, "or this many passes over the data", (1, 10**4))
@@ -509,11 +526,12 @@ class Config:
     began_gamma: float = flag(1.0, "BEGAN's target for fakes' error over reals'", (0.0, 2.0))
     began_rate: float = flag(0.1, "how fast BEGAN steers to it", (0.0, 1.0))
     # Ours: see docs/celeba.md
-    networks: str = flag("fast", "layers of G and D", words=("fast", "paper"))
+    networks: str = flag("shared", "layers of G and D", words=("shared", "fast", "paper"))
+    precision: str = flag("auto", "auto is bfloat16 on a CPU with it", words=("auto", "float32"))
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
     fakes: str = flag("reused", "G learns on D's batch, or a new one", words=("reused", "fresh"))
     temperature: float = flag(5.0, "divides the classifier's logits", (0.01, 100.0))
-    tied: float = flag(0.9, "first share of the run, in which the Gs pool convolutions", (0.0, 1.0))
+    tied: float = flag(0.9, "implies separate Gs, which pool for this share of a run", (0.0, 1.0))
     augment_below: int = flag(2000, "augment D's input if the images are fewer", (0, 10**6))
     weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
     slack: float = flag(0.15, "share of its samples that may stray before C fines a G", (0.0, 1.0))
@@ -550,6 +568,10 @@ DATA_HELP = (
 def configure(**given: Any) -> Config:
     """The preset, then what its loss changes, then what its guide changes, then what is given."""
     config = PAPER if given.get("preset") == "paper" else Config()
+    if "tied" in given and given.get("networks") == "shared":
+        fail("--tied pools separate generators; leave it out, or use --networks fast")
+    if "tied" in given and config.networks == "shared":
+        config = replace(config, networks="fast")
     for choice in ("loss", "guide"):
         config = replace(config, **ADJUSTED.get((config.preset, given.get(choice, "")), {}))
     return override(config, given)
@@ -660,7 +682,7 @@ def read_attributes(data: Data) -> tuple[list[str], Tensor, Tensor]:
 # ---- 6. Training ---------------------------------------------------------------------------------
 
 NAME, FORMAT = "mssgan_celeba", 1  # stamped on checkpoints
-ADDED: dict[str, Any] = {"slack": 0.0, "augment_below": 0}  # settings that older runs lack
+ADDED: dict[str, Any] = {"slack": 0.0, "augment_below": 0, "precision": "float32"}  # in older runs
 LOGGED = ("discriminator", "generator", "guide")  # what train_step returns
 CLUSTERED = 20_000  # images; their codes take 650 MB, and more would not move a centre
 RANKS = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1  # torchrun
@@ -674,7 +696,7 @@ class MSSGAN(nn.Module):
         super().__init__()
         self.k, self.noise = k, config.noise
         width, paper = config.width, config.networks == "paper"
-        self.generators = Generators(k, config.noise, width, paper)
+        self.generators = Generators(k, config.noise, width, paper, config.networks == "shared")
         self.average = copy.deepcopy(self.generators).requires_grad_(False).eval()
         self.discriminator: nn.Module = Encoder(width, 1)
         if config.loss in ("began", "beganv3"):
@@ -872,7 +894,11 @@ def set_rates(run: Run) -> None:
 def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
     """A function that takes the run's next step, and returns its losses."""
     config, model, x = run.settings, run.model, data.x
-    G, D = model.generators, model.discriminator
+    G: nn.Module = model.generators
+    D = model.discriminator
+    if config.precision == "auto" and metrics.has_bfloat16(x.device):
+        G = InBfloat16(G)
+        D = D if isinstance(D, Autoencoder) else InBfloat16(D)  # BEGAN's output is a loss
     g_optimizer, d_optimizer = run.optimizers
     rows = max(2, math.ceil(config.batch_size / model.k))
 
@@ -894,7 +920,7 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
     step: Callable[[float], Tensor] = paper_step
     if config.loss not in ("jsd", "logistic") or config.guide != "classifier" or config.d_steps > 1:
         losses = choose_losses(config, model.balance)
-        step = partial(baseline_step, model, C, run.optimizers, losses, draw, config)
+        step = partial(baseline_step, G, D, C, run.optimizers, losses, draw, model.mixture, config)
     # Ours: the penalty is slow, so it is applied rarely, and that much more strongly.
     plain: Callable[[], Tensor] = partial(step, 0)
     penalised: Callable[[], Tensor] = partial(step, config.penalty * config.penalty_every)
@@ -907,9 +933,9 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
         losses = penalised() if run.step % config.penalty_every == 0 else plain()
         if RANKS > 1:
             dist.broadcast(model.balance, src=0)
-        if run.step < config.tied * run.steps:
-            pool_weights(G.body, model.k)
-        update_average(model.average, G, rate=1 / (1 + config.average * run.step))
+        if config.networks != "shared" and run.step < config.tied * run.steps:
+            pool_weights(model.generators.body, model.k)
+        update_average(model.average, model.generators, rate=1 / (1 + config.average * run.step))
         return record(run, losses)
 
     return take_step

@@ -353,16 +353,15 @@ class Losses(NamedTuple):
 
 
 def baseline_step(
-    model: "MSSGAN", C: Callable[[Tensor], Tensor], optimizers: list[Optimizer], losses: Losses,
-    draw: Callable[[], tuple[Tensor, Tensor]], config: "Config", penalty: float,
+    G: nn.Module, D: nn.Module, C: Callable, optimizers: list[Optimizer], losses: Losses,
+    draw: Callable[[], tuple[Tensor, Tensor]], mixture: Tensor, config: "Config", penalty: float,
 ) -> Tensor:  # fmt: skip
     """Algorithm 1 with other losses, and any number of updates of D for each of G."""
-    G, D = model.generators, model.discriminator
     g_optimizer, d_optimizer = optimizers
     for _ in range(config.d_steps):
         real, z = draw()
         fake = G(z)
-        d_loss = losses.discriminator(D, real, fake.detach(), model.mixture, penalty)
+        d_loss = losses.discriminator(D, real, fake.detach(), mixture, penalty)
         descend(d_optimizer, d_loss)
     if config.fakes == "fresh":
         fake = G(torch.randn_like(z))
@@ -884,7 +883,7 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
     step: Callable[[float], Tensor] = many_step if model.shared else paper_step
     if config.loss != "jsd" or config.guide != "classifier" or config.d_steps > 1:
         losses = choose_losses(config, model.balance)
-        step = partial(baseline_step, model, C, run.optimizers, losses, draw, config)
+        step = partial(baseline_step, G, D, C, run.optimizers, losses, draw, model.mixture, config)
     # Ours: the penalty is slow, so it is applied rarely, and that much more strongly.
     plain: Callable[[], Tensor] = partial(step, 0)
     penalised: Callable[[], Tensor] = partial(step, config.penalty * config.penalty_every)

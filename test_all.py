@@ -651,6 +651,23 @@ def test_face_generators_share_nothing_until_pooled(paper):
     torch.testing.assert_close([w.chunk(3)[2] for w in batched.body.parameters()], expected)
 
 
+def test_shared_face_generators_equal_separate_ones_with_the_same_convolutions():
+    shared, separate = celeba.Generators(3, 5, 2, shared=True), celeba.Generators(3, 5, 2)
+    separate.stem = shared.stem
+    for one, three in zip(shared.body.parameters(), separate.body.parameters(), strict=True):
+        three.data = torch.cat([one.data] * 3)
+    z = normal(4, 3, 5)
+    torch.testing.assert_close(shared(z), separate(z), atol=1e-4, rtol=0)
+
+
+def test_tied_asks_for_separate_generators():
+    assert celeba.configure().networks == "shared"
+    assert celeba.configure(tied=0).networks == "fast"
+    assert celeba.configure(tied=0.5, preset="paper").networks == "paper"
+    with pytest.raises(celeba.Refusal, match="--networks fast"):
+        celeba.configure(tied=0.5, networks="shared")
+
+
 def test_up_equals_nearest_then_convolution():
     up, x = celeba.Up(3, 5, 1), normal(2, 3, 4, 4)
     weight = up.weight.unflatten(2, (3, 3)).transpose(0, 1)
@@ -884,9 +901,10 @@ TINY = "--generators 3 --width 4 --batch-size 6"
 @pytest.mark.parametrize(
     ("script", "flags"),
     [case for case in STEPS if "v3" not in case[1]]
-    + [(mnist, "--fakes fresh"), (celeba, "--loss jsd --fakes fresh")],
+    + [(mnist, "--fakes fresh"), (celeba, "--loss jsd --fakes fresh --tied 0")],
 )
-def test_a_runs_step_has_the_gradients_of_its_equations(script, flags):
+def test_a_runs_step_has_the_gradients_of_its_equations(script, flags, monkeypatch):
+    monkeypatch.setattr(metrics, "has_bfloat16", lambda device: False)
     flags += f" {TINY} --beta 0.7 --lr-d 0" + " --d-steps 1" * (script is not gaussians)
     run, data = untrained(script, flags)
     run.model.mixture.copy_(tensor(0.5, 0.3, 0.2))
@@ -903,6 +921,22 @@ def test_a_runs_step_has_the_gradients_of_its_equations(script, flags):
         got = torch.cat([grad.flatten() for grad in gradients(getattr(run.model, name))])
         expected = torch.cat([grad.flatten() for grad in expected])
         assert (got - expected).norm() < 1e-3 * expected.norm(), name
+
+
+def test_bfloat16_rounds_the_layers_and_keeps_the_losses_whole(monkeypatch):
+    def first_step(native, flags=""):
+        monkeypatch.setattr(metrics, "has_bfloat16", lambda device: native)
+        run, data = untrained(celeba, f"--width 8 --lr-d 0 {flags}")
+        losses = celeba.stepper(run, data)()
+        nets = (run.model.generators, run.model.discriminator)
+        return losses, [torch.cat([grad.flatten() for grad in gradients(net)]) for net in nets]
+
+    (exact_losses, exact), (losses, rounded) = first_step(False), first_step(True)
+    assert losses == approx(exact_losses, rel=0.01)
+    assert (losses[:2] != losses[:2].bfloat16()).all()
+    for a, b in zip(exact, rounded, strict=True):
+        assert 1e-4 < (a - b).norm() / a.norm() < 0.2
+    assert torch.equal(first_step(True, "--precision float32")[0], exact_losses)
 
 
 @pytest.mark.parametrize("slack", [0, 1])
@@ -1923,7 +1957,7 @@ def test_a_saved_run_is_protected(project, tmp_path):
 def test_a_lengthened_run_equals_a_long_one_at_a_steady_rate(
     project, finished, tmp_path, monkeypatch
 ):
-    flags = ["--cooldown", 0, "--tied", 0] if project.script is celeba else ["--cooldown", 0]
+    flags = ["--cooldown", 0]
     whole, short = project.train(tmp_path / "whole", *flags, "--steps", 8), tmp_path / "short"
     if finished:
         project.train(short, *flags, "--steps", 5)
