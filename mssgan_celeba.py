@@ -511,7 +511,7 @@ class Config:
     noise: int = flag(64, "size of z*", (1, 1024))
     width: int = flag(32, "base number of channels", (1, 256))
     batch_size: int = flag(30, "reals per step and rank; the Gs share as many fakes", (1, 1024))
-    steps: int | None = flag(15_000, "generator updates", (1, 10**8))
+    steps: int | None = flag(20_000, "generator updates", (1, 10**8))
     epochs: int | None = flag(None, "or this many passes over the data", (1, 10**4))
     autoencoder_steps: int = flag(150, "pre-training of the autoencoder*", (1, 10**6))
     guide_steps: int = flag(1500, "pre-training of the classifier*", (1, 10**6))

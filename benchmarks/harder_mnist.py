@@ -100,11 +100,9 @@ def stacked() -> None:
         print_row(name, found, f"{divergence:.4f}", f"{distance:.2f}")
 
     finish([*STACKED_JOBS, PLAIN_JOB])
-    jobs = list(STACKED_JOBS)
-    for steps in (40_000, 90_000):
-        jobs += [lengthened(job, steps) for job in jobs[-len(STACKED_JOBS) :]]
-        finish(jobs)
-    for job in [*jobs, PLAIN_JOB]:
+    finish([longer := lengthened(STACKED_JOBS[0], 40_000)])
+    finish([longest := lengthened(longer, 90_000)])
+    for job in [*STACKED_JOBS, longer, longest, PLAIN_JOB]:
         run = job.load()
         name = f"K = {run.model.k}, seed {job.seed}, {run.step} steps"
         print_modes(f"{name}, {run.seconds['training']:.0f} s", samples_of(job))

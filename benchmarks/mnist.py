@@ -78,7 +78,7 @@ def default() -> None:
 
 
 def many() -> None:
-    table({"`--preset many`": jobs("--preset many")})
+    table({"`many`": jobs("--preset many"), "`fast`": jobs("--generators 2")})
 
 
 def paper() -> None:
