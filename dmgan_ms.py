@@ -426,7 +426,7 @@ class ImageEncoder(nn.Module):
         return self.regions(x.flatten(2).mT), self.code(self.late(x).mean(dim=(2, 3)))
 
 
-# ---- 3. The release's first weights, and its average ---------------------------------------------
+# ---- 3. First weights, their average, and precision ----------------------------------------------
 
 
 def initialise(G: Generator, discriminators: nn.Module) -> None:
@@ -447,6 +447,19 @@ def update_average(average: nn.Module, live: nn.Module, rate: float) -> None:
     for mean, value in zip(means, values, strict=True):
         if mean.is_floating_point():
             mean.lerp_(value, rate)
+
+
+class InBfloat16(nn.Module):
+    """Ours: run the generator's layers in 16 bits. Its weights and all losses stay float32."""
+
+    def __init__(self, G: nn.Module) -> None:
+        super().__init__()
+        self.G = G
+
+    def forward(self, text: Text, z: Tensor, epsilon: Tensor) -> Drawing:
+        with torch.autocast("cpu", torch.bfloat16):
+            images, attention, mean, log_variance = self.G(text, z, epsilon)
+        return Drawing([x.float() for x in images], attention, mean.float(), log_variance.float())
 
 
 # ---- 4. Settings ---------------------------------------------------------------------------------
@@ -489,6 +502,7 @@ class Config:
     average: int = flag(400, "sample from G averaged over about this many steps*", (1, 10**6))
     # Ours
     image_encoder: str = flag("small", "DAMSM's image network", words=("small", "inception"))
+    precision: str = flag("auto", "auto is bfloat16 on a CPU with it", words=("auto", "float32"))
     gain: float = flag(16.0, "multiplies the images that the discriminators see", (0.0, 1e3))
     cooldown: float = flag(0.5, "last share of the run, over which the rates fall", (0.0, 1.0))
 
@@ -504,7 +518,8 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, kind of data): o
     | {"words": 12, "damsm_words": 15, "test_words": 20, "damsm_steps": 172_400},
     ("fast", "shapes"): {"size": "32", "steps": 3000, "damsm_steps": 300, "width_d": 8}
     | {"lr": 0.015, "lr_d": 0.004, "lambda_damsm": 0.1, "average": 200, "gain": 4.0}
-    | {"lambda_ms": 0.2, "noise": 24, "words": 4, "damsm_words": 4, "test_words": 4},
+    | {"lambda_ms": 0.2, "noise": 24, "words": 4, "damsm_words": 4, "test_words": 4}
+    | {"width": 16, "precision": "float32"},
 }
 HELP_NOTES = "A * marks a value from DM-GAN's released code. The data changes these defaults:"
 HELP_NOTES += "".join(f"\n  {', '.join(case)}: {values}" for case, values in ADJUSTED.items())
@@ -907,7 +922,7 @@ def batches(run: "Run", data: Data, count: int, size: int, words: int) -> Callab
 # ---- 6. Training ---------------------------------------------------------------------------------
 
 NAME, FORMAT = "dmgan_ms", 1  # stamped on checkpoints
-ADDED: dict[str, Any] = {}  # settings that an older checkpoint lacks
+ADDED: dict[str, Any] = {"precision": "float32"}  # settings that an older checkpoint lacks
 LOGGED = ("discriminator", "generator", "kl", "damsm", "mode_seeking")  # what train_step returns
 RANKS = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1  # torchrun
 RANK = int(os.environ.get("RANK", 0)) if RANKS > 1 else 0
@@ -1046,13 +1061,16 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
     g_optimizer, d_optimizer, _ = run.optimizers
     if run.pretraining:
         fail("the encoders are not pre-trained yet; call pretrain(run, data) first")
+    G: nn.Module = model.generator
+    if config.precision == "auto" and metrics.has_bfloat16(model.device):
+        G = InBfloat16(G)
 
     def paper_step(real: Tensor, tokens: Tensor, labels: Tensor) -> Tensor:
         with torch.no_grad():
             text = model.text_encoder(tokens)
         z_1, z_2 = torch.randn(2, len(real), config.noise, device=real.device)
         return train_step(
-            model.generator, model.discriminators, model.image_encoder, g_optimizer, d_optimizer,
+            G, model.discriminators, model.image_encoder, g_optimizer, d_optimizer,
             real, text, labels, z_1, z_2, config.lambda_kl, config.lambda_damsm, config.lambda_ms,
         )  # fmt: skip
 

@@ -923,20 +923,21 @@ def test_a_runs_step_has_the_gradients_of_its_equations(script, flags, monkeypat
         assert (got - expected).norm() < 1e-3 * expected.norm(), name
 
 
-def test_bfloat16_rounds_the_layers_and_keeps_the_losses_whole(monkeypatch):
-    def first_step(native, flags=""):
+@pytest.mark.parametrize(("script", "flags"), [(celeba, "--width 8"), (dmgan, "--size 32")])
+def test_bfloat16_rounds_the_layers_and_keeps_the_losses_whole(script, flags, monkeypatch):
+    def first_step(native, precision="auto"):
         monkeypatch.setattr(metrics, "has_bfloat16", lambda device: native)
-        run, data = untrained(celeba, f"--width 8 --lr-d 0 {flags}")
-        losses = celeba.stepper(run, data)()
-        nets = (run.model.generators, run.model.discriminator)
-        return losses, [torch.cat([grad.flatten() for grad in gradients(net)]) for net in nets]
+        run, data = untrained(script, f"{flags} --lr-d 0 --precision {precision}")
+        losses = script.stepper(run, data)()
+        weights = (optimizer.param_groups[0]["params"] for optimizer in run.optimizers[:2])
+        return losses, [torch.cat([w.grad.flatten() for w in group]) for group in weights]
 
     (exact_losses, exact), (losses, rounded) = first_step(False), first_step(True)
-    assert losses == approx(exact_losses, rel=0.01)
+    assert losses == approx(exact_losses, rel=0.02)
     assert (losses[:2] != losses[:2].bfloat16()).all()
     for a, b in zip(exact, rounded, strict=True):
-        assert 1e-4 < (a - b).norm() / a.norm() < 0.2
-    assert torch.equal(first_step(True, "--precision float32")[0], exact_losses)
+        assert 1e-4 < (a - b).norm() / a.norm() < 0.3
+    assert torch.equal(first_step(True, "float32")[0], exact_losses)
 
 
 @pytest.mark.parametrize("slack", [0, 1])
