@@ -519,7 +519,7 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, kind of data): o
     ("fast", "shapes"): {"size": "32", "steps": 3000, "damsm_steps": 300, "width_d": 8}
     | {"lr": 0.015, "lr_d": 0.004, "lambda_damsm": 0.1, "average": 200, "gain": 4.0}
     | {"lambda_ms": 0.2, "noise": 24, "words": 4, "damsm_words": 4, "test_words": 4}
-    | {"width": 16, "precision": "float32"},
+    | {"precision": "float32"},
 }
 HELP_NOTES = "A * marks a value from DM-GAN's released code. The data changes these defaults:"
 HELP_NOTES += "".join(f"\n  {', '.join(case)}: {values}" for case, values in ADJUSTED.items())

@@ -14,10 +14,11 @@ import metrics
 import mssgan_celeba as celeba
 from benchmarks.runner import FIGURES, FOLDER, Job, finish, print_row, timed
 
-DEFAULT = Job(celeba.NAME, "", seed=0)
+DEFAULT = Job(celeba.NAME, "", seed=3)
+SEPARATE = "--tied 0.9 --width 16 --steps 15000 --precision float32"
 FEW = {
     name: Job(celeba.NAME, f"--data {FOLDER}/few --fid-samples 0 {flags}", seed=0)
-    for name, flags in [("Without augmentation", "--augment-below 0"), ("With it", "")]
+    for name, flags in [("Narrow, not augmented", f"{SEPARATE} --augment-below 0"), ("Default", "")]
 }
 TABLE_2 = {  # the steps give each row about the same time on a CPU
     "MSSGAN": "--steps 1200",
