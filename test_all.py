@@ -981,7 +981,7 @@ def test_the_shared_classifier_is_k_means_own_rule(device, tmp_path):
 def test_the_classifier_keeps_shared_generators_apart(tmp_path):
     data, inside = mnist.load_data(mnist.BUNDLED), {}
     for beta in (0.0, 0.02):
-        sizes = {"generators": 20, "width": 8, "batch_size": 16, "steps": 150}
+        sizes = {"generators": 20, "width": 8, "batch_size": 16, "steps": 300, "slack": 0}
         run = mnist.new_run(mnist.configure(preset="many", beta=beta, **sizes), data, tmp_path)
         take_step = mnist.stepper(run, data)
         for _ in range(run.steps):
