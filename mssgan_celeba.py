@@ -204,8 +204,9 @@ class Generators(nn.Module):
             )  # fmt: skip
         else:  # Ours
             self.stem = nn.Sequential(GroupedLinear(noise, 64 * width, k))
-            if shared:
-                k, w = 1, width
+            if shared:  # the body is then that of a single generator
+                k = 1
+                w = width
             self.body = nn.Sequential(
                 nn.GroupNorm(k, 4 * w), nn.SiLU(),                                        # 4x4
                 Up(4 * w, 4 * w, k), nn.GroupNorm(k, 4 * w), nn.SiLU(),                   # 8x8
@@ -213,10 +214,12 @@ class Generators(nn.Module):
                 Up(2 * w, w, k), nn.SiLU(),                                               # 32x32
                 Up(w, 3 * k, k), nn.Tanh(),                                               # 64x64
             )  # fmt: skip
-        self.channels = 8 * w if paper else 4 * w
+        self.channels = 8 * w if paper else 4 * w  # of the body's input
 
     def forward(self, z: Tensor) -> Tensor:
-        x = self.stem(z.flatten(1)).reshape(-1, self.channels, 4, 4)  # R rows; if shared, R K
+        x = self.stem(z.flatten(1))
+        # Separate bodies take R rows with K blocks of channels. A shared one takes R x K rows.
+        x = x.reshape(-1, self.channels, 4, 4)
         x = self.body(x.contiguous(memory_format=torch.channels_last))
         return x.reshape(len(z), -1, 3, 64, 64)
 
@@ -531,7 +534,7 @@ class Config:
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
     fakes: str = flag("reused", "G learns on D's batch, or a new one", words=("reused", "fresh"))
     temperature: float = flag(5.0, "divides the classifier's logits", (0.01, 100.0))
-    tied: float = flag(0.9, "implies separate Gs, which pool for this share of a run", (0.0, 1.0))
+    tied: float = flag(0.9, "use separate Gs, averaged for this share of the run", (0.0, 1.0))
     augment_below: int = flag(2000, "augment D's input if the images are fewer", (0, 10**6))
     weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
     slack: float = flag(0.15, "share of its samples that may stray before C fines a G", (0.0, 1.0))
@@ -682,7 +685,8 @@ def read_attributes(data: Data) -> tuple[list[str], Tensor, Tensor]:
 # ---- 6. Training ---------------------------------------------------------------------------------
 
 NAME, FORMAT = "mssgan_celeba", 1  # stamped on checkpoints
-ADDED: dict[str, Any] = {"slack": 0.0, "augment_below": 0, "precision": "float32"}  # in older runs
+# Settings that an older checkpoint lacks
+ADDED: dict[str, Any] = {"slack": 0.0, "augment_below": 0, "precision": "float32"}
 LOGGED = ("discriminator", "generator", "guide")  # what train_step returns
 CLUSTERED = 20_000  # images; their codes take 650 MB, and more would not move a centre
 RANKS = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1  # torchrun
