@@ -251,6 +251,14 @@ def start_in_subspaces(model: MSSGAN, x: Tensor, labels: Tensor) -> None:
     model.waves.zoom.copy_((0.07 / radii.median()).clamp(1, 1000))
 
 
+def subspaces_touch(C: nn.Module, x: Tensor) -> bool:
+    """Ours: do points lie on the borders, where C is unsure? If not, the borders cut no gaps, and
+    slack would only let two generators trade a mode."""
+    some = x[:: len(x) // 10_000 + 1]
+    unsure = C(some).softmax(dim=1).amax(dim=1) < 0.9
+    return float(unsure.float().mean()) > 0.001
+
+
 # ---- 4. Settings ---------------------------------------------------------------------------------
 
 
@@ -282,7 +290,7 @@ class Config:
     networks: str = flag("fast", "layers of G and D", words=("fast", "paper"))
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
     start: str = flag("subspace", "where each generator begins", words=("subspace", "origin"))
-    slack: float = flag(0.22, "share of its samples that may stray before C fines a G", (0.0, 1.0))
+    slack: float = flag(0.22, "share of samples that may stray, where subspaces touch", (0.0, 1.0))
     cooldown: float = flag(0.8, "last share of the run, over which the rates fall", (0.0, 1.0))
     penalty: float = flag(0.05, "weight of D's gradient penalty", (0.0, 1e3))
     penalty_every: int = flag(4, "steps between penalties", (1, 100))
@@ -518,14 +526,14 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
     G, D, C = model.generators, model.discriminator, model.guide
     g_optimizer, d_optimizer = run.optimizers
     rows = max(2, math.ceil(config.batch_size / model.k))
+    slack = config.slack if subspaces_touch(C, x) else 0
 
     def step(penalty: float) -> Tensor:
         z = torch.randn(rows, model.k, config.noise, device=x.device)
         real = x[torch.randint(len(x), (rows * model.k,), device=x.device)]
         return train_step(
-            G, D, C, g_optimizer, d_optimizer, real, z, model.mixture, config.beta,
-            penalty, config.slack,
-        )  # fmt: skip
+            G, D, C, g_optimizer, d_optimizer, real, z, model.mixture, config.beta, penalty, slack
+        )
 
     # Ours: the penalty is slow, so it is applied rarely, and that much more strongly.
     weight = float(config.penalty * config.penalty_every * model.waves.zoom**-2)

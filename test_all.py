@@ -1081,8 +1081,10 @@ def test_each_lambda_weighs_its_own_term(monkeypatch):
 
 @pytest.mark.parametrize("device", ["meta", *DEVICES])
 @pytest.mark.parametrize(("script", "flags", "preset"), EVERY_STEP)
-def test_a_step_stays_on_the_device(script, flags, preset, device):
+def test_a_step_stays_on_the_device(script, flags, preset, device, monkeypatch):
     """On meta tensors, reading a value or a data-dependent shape raises."""
+    if device == "meta":  # it is asked once, before the first step
+        monkeypatch.setattr(gaussians, "subspaces_touch", lambda *_: True)
     run, data = untrained_on(device, script, f"{flags} --preset {preset} {TINY}")
     before = {name: weight.detach().clone() for name, weight in run.model.named_parameters()}
     take_step = script.stepper(run, data)
@@ -1309,6 +1311,16 @@ def test_points_at_any_scale_are_learned(scale, offset, tmp_path):
     far = points[points[:, 0] > 3]
     assert len(far) / 5000 == approx(0.25, abs=0.03)
     assert far.mean(axis=0) == approx([6, 6], abs=0.2) and far.std(axis=0) == approx(0.5, rel=0.3)
+
+
+@pytest.mark.parametrize(("spread", "fined"), [(0.05, True), (1.0, False)])
+def test_slack_applies_only_where_subspaces_touch(spread, fined, tmp_path):
+    clusters = np.array([[-1, 0], [1, 0]]).repeat(500, axis=0)
+    np.save(tmp_path / "a.npy", clusters + spread * normal(1000, 2).numpy())
+    data = gaussians.load_data(tmp_path / "a.npy")
+    run = gaussians.new_run(gaussians.configure(generators=2), data, tmp_path / "run")
+    *_, fine = gaussians.stepper(run, data)()  # each generator starts inside its subspace
+    assert (fine > 0) == fined
 
 
 def test_images_as_people_save_them(tmp_path):
