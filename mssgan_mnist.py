@@ -282,7 +282,8 @@ def classifier(k: int, channels: int) -> nn.Module:
 
 def shared_step(
     G: nn.Module, D: nn.Module, C: nn.Module, g_optimizer: Optimizer, d_optimizer: Optimizer,
-    real: Tensor, z: Tensor, beta: float, penalty: float = 0, slack: float = 0,
+    real: Tensor, z: Tensor, beta: float,
+    penalty: float = 0, slack: float = 0, covering: bool = False,
 ) -> Tensor:  # fmt: skip
     """Algorithm 1 at a cost that K hardly changes: one fake, from z (M, Z), for each real image."""
     owners = C(real).argmax(dim=1)  # so each generator is drawn as often as its subspace is
@@ -291,7 +292,8 @@ def shared_step(
     d_loss = discriminator_loss(D, real, as_one_generator, mixture, penalty)  # Eq. 9
     descend(d_optimizer, d_loss)
 
-    g_loss = F.softplus(-D(fake)).mean()  # -log D, as Eq. 3 goes flat if D gets ahead
+    # -log D in place of Eq. 3, which goes flat if D gets ahead.
+    g_loss = covering_g_loss(D(fake)) if covering else F.softplus(-D(fake)).mean()
     logits = C(fake)
     strays = logits.argmax(dim=1) != owners
     fined = strays.float().mean() >= slack  # as in subspace_loss, but over the whole batch
@@ -338,6 +340,28 @@ def shared_offline_step(G: Any, C: Any, x: Tensor, k: int, seed: int = 0) -> tup
     G.centers.copy_(scale * centers)
     G.spread.copy_(scale * (codes - centers[labels]).std(dim=0))
     return mean + centers @ axes.T, labels
+
+
+# --networks covering adds the next two, for data with modes by the hundred. They resist collapse
+# on their own, which would hide what C does.
+
+
+def covering_g_loss(fake: Tensor) -> Tensor:
+    """In place of Eq. 3: minus half the log of the mean odds D / (1 - D), from logits.
+
+    Each sample's gradient is weighted by its odds, which estimate p_data / p_G. So G learns most
+    from what it draws too rarely. It has Eq. 3's slope at D = 1/2, but never goes flat.
+    """
+    return (math.log(len(fake)) - fake.flatten().logsumexp(dim=0)) / 2
+
+
+def smooth_discriminator(width: int, channels: int) -> nn.Module:
+    """The fast D with smooth, normalised activations, from which G learns clearer digits."""
+    D = Encoder(width, channels, 1)
+    D.layers[1] = nn.SiLU()
+    D.layers[3] = nn.Sequential(nn.GroupNorm(1, 2 * width), nn.SiLU())
+    D.layers[6] = nn.Sequential(nn.LayerNorm(4 * width), nn.SiLU())
+    return D
 
 
 # The rows of Table 1:
@@ -491,6 +515,9 @@ def flag(default: Any, meaning: str, within: tuple = (), words: tuple = (), kind
     return field(default=default, metadata=about)
 
 
+SHARED = ("shared", "covering")  # the --networks in which all generators are one network
+
+
 @dataclass(frozen=True)
 class Config:
     """The settings that a run stores. The defaults are --preset fast."""
@@ -517,7 +544,7 @@ class Config:
     began_gamma: float = flag(1.5, "BEGAN's target for fakes' error over reals'", (0.0, 2.0))
     began_rate: float = flag(0.1, "how fast BEGAN steers to it", (0.0, 1.0))
     # Ours: docs/mnist.md measures each
-    networks: str = flag("fast", "layers of G and D", words=("fast", "paper", "shared"))
+    networks: str = flag("fast", "layers of G and D", words=("fast", "paper", *SHARED))
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
     fakes: str = flag("reused", "G learns on D's batch, or a new one", words=("reused", "fresh"))
     weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
@@ -702,13 +729,15 @@ class MSSGAN(nn.Module):
         super().__init__()
         self.k, self.noise = k, config.noise
         width, paper = config.width, config.networks == "paper"
-        self.shared = config.networks == "shared"
+        self.shared = config.networks in SHARED
         kind = SharedGenerators if self.shared else partial(Generators, paper=paper)
         self.generators = kind(k, config.noise, width, channels)
         self.average = copy.deepcopy(self.generators).requires_grad_(False).eval()
         self.discriminator: nn.Module = Encoder(width, channels, 1)
         if config.loss in ("began", "beganv3"):
             self.discriminator = Autoencoder(width, channels, config.loss == "beganv3")
+        elif config.networks == "covering":
+            self.discriminator = smooth_discriminator(width, channels)
         elif paper:  # a gradient penalty is per sample, and BatchNorm would mix the samples
             batch_norm = config.penalty == 0
             self.discriminator = paper_discriminator(width, channels, batch_norm, config.norm_eps)
@@ -782,7 +811,7 @@ def new_run(config: Config, data: Data, out: Path | str, labels: Tensor | None =
 
 
 def check_networks(config: Config, k: int, own_labels: bool) -> None:
-    if config.networks != "shared":
+    if config.networks not in SHARED:
         if k > 100 or k * config.width**2 > 2**19:
             limits = "keep --generators to 100, and --generators x --width^2 to 2^19"
             fail(f"the networks would need too much memory; {limits}, or use --preset many")
@@ -877,8 +906,9 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
         z = torch.randn(config.batch_size, config.noise, device=x.device)
         real = pixels(x[torch.randint(len(x), (config.batch_size,), device=x.device)])
         return shared_step(
-            G, D, C, g_optimizer, d_optimizer, real, z, config.beta, penalty, config.slack
-        )
+            G, D, C, g_optimizer, d_optimizer, real, z, config.beta,
+            penalty, config.slack, covering=config.networks == "covering",
+        )  # fmt: skip
 
     step: Callable[[float], Tensor] = many_step if model.shared else paper_step
     if config.loss != "jsd" or config.guide != "classifier" or config.d_steps > 1:

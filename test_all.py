@@ -499,6 +499,14 @@ def test_jsd_losses():
     assert mnist.jsd_g_loss(tensor(1000)) == -1000
 
 
+def test_the_covering_loss_weighs_by_odds_and_never_goes_flat():
+    logits = tensor(0.5, 0.75).logit()  # odds of 1 and 3
+    assert mnist.covering_g_loss(logits) == approx(-math.log(2) / 2)
+    for shift in (0, -200):
+        slopes = torch.func.grad(mnist.covering_g_loss)(logits.double() + shift)
+        assert slopes.tolist() == approx([-1 / 8, -3 / 8])
+
+
 def test_subspace_loss():
     logits = torch.tensor([[[0.9, 0.1], [0.7, 0.3]], [[0.5, 0.5], [0.2, 0.8]]]).log() + 5
     assert mnist.subspace_loss(logits) == approx(-math.log(0.9 * 0.3 * 0.5 * 0.8) / 4)
@@ -894,7 +902,8 @@ def literal_mssgan_step(config, model, x):
 ROWS = ["", "--loss wgan-gp", "--loss began", "--loss beganv3", "--guide orthogonal"]
 STEPS = [(script, row) for script in (mnist, celeba) for row in ROWS] + [(gaussians, "")]
 EVERY_STEP = [(*case, preset) for case in STEPS for preset in ("fast", "paper")]
-EVERY_STEP += [(mnist, "", "many"), (celeba, "--augment-below 1000000", "fast")]
+EVERY_STEP += [(mnist, "", "many"), (mnist, "--networks covering", "many")]
+EVERY_STEP += [(celeba, "--augment-below 1000000", "fast")]
 TINY = "--generators 3 --width 4 --batch-size 6"
 
 
@@ -940,27 +949,40 @@ def test_bfloat16_rounds_the_layers_and_keeps_the_losses_whole(script, flags, mo
     assert torch.equal(first_step(True, "float32")[0], exact_losses)
 
 
-@pytest.mark.parametrize("slack", [0, 1])
-def test_the_shared_step_has_the_gradients_of_its_equations(slack):
-    run, _ = untrained(mnist, "--preset many --generators 2 --width 4 --noise 16")
+@pytest.mark.parametrize(("networks", "slack"), [("shared", 0), ("shared", 1), ("covering", 0)])
+def test_the_shared_step_has_the_gradients_of_its_equations(networks, slack):
+    run, _ = untrained(mnist, f"--networks {networks} --generators 2 --width 4 --noise 16")
     G, D, C = (
         net.double() for net in (run.model.generators, run.model.discriminator, run.model.guide)
     )
     G.centers.copy_(normal(2, 16))
     G.spread.copy_(normal(16, seed=2).abs())
     real, z = 30 * normal(12, 1, 28, 28).double(), normal(12, 16, seed=1).double()
-    d_loss = g_loss = 0
+    d_loss = fooling = odds = c_loss = 0
     for x, noise in zip(real[:, None], z, strict=True):
         i = C(x).argmax()
         fake = G.network((G.centers[i] + G.spread * noise)[None, None])[0]
         d_loss += -D(x).sigmoid().log() - (1 - D(fake.detach()).sigmoid()).log()
-        g_loss += -D(fake).sigmoid().log() - 0.7 * C(fake).softmax(dim=1)[0, i].log() * (1 - slack)
+        fooling += -D(fake).sigmoid().log()
+        odds += D(fake).sigmoid() / (1 - D(fake).sigmoid())
+        c_loss += -C(fake).softmax(dim=1)[0, i].log() * (1 - slack)
+    covering = networks == "covering"
+    g_loss = (-(odds / 12).log() / 2 if covering else fooling / 12) + 0.7 * c_loss / 12
     expected = [
-        torch.autograd.grad(loss / 12, [*net.parameters()])
-        for loss, net in [(d_loss, D), (g_loss, G)]
+        torch.autograd.grad(loss, [*net.parameters()])
+        for loss, net in [(d_loss / 12, D), (g_loss, G)]
     ]
-    mnist.shared_step(G, D, C, sgd(G), sgd(D, 0), real, z, beta=0.7, slack=slack)
+    mnist.shared_step(G, D, C, sgd(G), sgd(D, 0), real, z, 0.7, slack=slack, covering=covering)
     torch.testing.assert_close([gradients(D), gradients(G)], expected)
+
+
+@pytest.mark.parametrize("networks", mnist.SHARED)
+def test_only_covering_networks_have_the_smooth_d_and_the_covering_loss(networks, monkeypatch):
+    run, data = untrained(mnist, f"--networks {networks} {TINY}")
+    monkeypatch.setattr(mnist, "covering_g_loss", lambda logits: 0 * logits.sum() + 77)
+    _, g_loss, _ = mnist.stepper(run, data)()
+    kinks = any(isinstance(layer, nn.LeakyReLU) for layer in run.model.discriminator.modules())
+    assert (g_loss == 77) == (not kinks) == (networks == "covering")
 
 
 @on_devices

@@ -21,7 +21,8 @@ from benchmarks.runner import FOLDER, Job, finish, print_row
 
 SAMPLES = 50_000
 RARE = [0, 4, 8]
-STACKED = f"--data {FOLDER}/stacked.npz --preset many --width 48 --noise 96 --penalty 1"
+STACKED = f"--data {FOLDER}/stacked.npz --preset many --networks covering --width 64 --noise 96"
+STACKED += " --penalty 3 --beta 0.005 --steps 10000"
 STACKED_JOBS = [Job(mnist.NAME, f"{STACKED} --generators 2000", seed) for seed in range(3)]
 PLAIN_JOB = Job(mnist.NAME, f"{STACKED} --generators 1", seed=0)
 RARE_JOBS = [Job(mnist.NAME, f"--data {FOLDER}/rare.npz --generators {k}", seed=0) for k in (1, 2)]
@@ -100,9 +101,9 @@ def stacked() -> None:
         print_row(name, found, f"{divergence:.4f}", f"{distance:.2f}")
 
     finish([*STACKED_JOBS, PLAIN_JOB])
-    finish([longer := lengthened(STACKED_JOBS[0], 40_000)])
-    finish([longest := lengthened(longer, 90_000)])
-    for job in [*STACKED_JOBS, longer, longest, PLAIN_JOB]:
+    longer = [lengthened(job, 45_000) for job in STACKED_JOBS]
+    finish(longer)
+    for job in [*STACKED_JOBS, *longer, PLAIN_JOB]:
         run = job.load()
         name = f"K = {run.model.k}, seed {job.seed}, {run.step} steps"
         print_modes(f"{name}, {run.seconds['training']:.0f} s", samples_of(job))
