@@ -24,7 +24,8 @@ RARE = [0, 4, 8]
 STACKED = f"--data {FOLDER}/stacked.npz --preset many --networks covering --width 64 --noise 96"
 STACKED += " --penalty 3 --beta 0.005 --steps 10000"
 STACKED_JOBS = [Job(mnist.NAME, f"{STACKED} --generators 2000", seed) for seed in range(3)]
-PLAIN_JOB = Job(mnist.NAME, f"{STACKED} --generators 1", seed=0)
+CHANGES = ["--generators 1", "--generators 2000 --networks shared"]
+CHANGED_JOBS = [Job(mnist.NAME, f"{STACKED} {change}", seed=0) for change in CHANGES]
 RARE_JOBS = [Job(mnist.NAME, f"--data {FOLDER}/rare.npz --generators {k}", seed=0) for k in (1, 2)]
 
 
@@ -100,12 +101,12 @@ def stacked() -> None:
         distance = nearest_distance(images[:500], training)
         print_row(name, found, f"{divergence:.4f}", f"{distance:.2f}")
 
-    finish([*STACKED_JOBS, PLAIN_JOB])
+    finish(STACKED_JOBS + CHANGED_JOBS)
     longer = [lengthened(job, 45_000) for job in STACKED_JOBS]
     finish(longer)
-    for job in [*STACKED_JOBS, *longer, PLAIN_JOB]:
+    for job in STACKED_JOBS + longer + CHANGED_JOBS:
         run = job.load()
-        name = f"K = {run.model.k}, seed {job.seed}, {run.step} steps"
+        name = f"{run.settings.networks}, K = {run.model.k}, seed {job.seed}, {run.step} steps"
         print_modes(f"{name}, {run.seconds['training']:.0f} s", samples_of(job))
     print_modes("Test digits", stack(MNIST("data", train=False).data, SAMPLES))
 
