@@ -342,8 +342,8 @@ def shared_offline_step(G: Any, C: Any, x: Tensor, k: int, seed: int = 0) -> tup
     return mean + centers @ axes.T, labels
 
 
-# --networks covering adds the next two, for data with modes by the hundred. They resist collapse
-# on their own, which would hide what C does.
+# --networks covering adds the next two, which draw clearer digits on Stacked MNIST. They are not
+# the default because they resist collapse on their own, which would hide what C does.
 
 
 def covering_g_loss(fake: Tensor) -> Tensor:
@@ -356,7 +356,7 @@ def covering_g_loss(fake: Tensor) -> Tensor:
 
 
 def smooth_discriminator(width: int, channels: int) -> nn.Module:
-    """The fast D with smooth, normalised activations, from which G learns clearer digits."""
+    """The fast D with smooth, normalised activations in place of LeakyReLU."""
     D = Encoder(width, channels, 1)
     D.layers[1] = nn.SiLU()
     D.layers[3] = nn.Sequential(nn.GroupNorm(1, 2 * width), nn.SiLU())

@@ -58,6 +58,13 @@ def digits_in(images: Tensor) -> Tensor:
     return torch.cat([digit_reader()(x / 255).argmax(dim=1) for x in parts]).view(len(images), -1)
 
 
+def unclear_share(images: Tensor) -> float:
+    """The share of digits of which the reader is under 70% sure."""
+    parts = images.reshape(-1, 1, 28, 28).split(250)
+    sureness = torch.cat([digit_reader()(x / 255).softmax(dim=1).amax(dim=1) for x in parts])
+    return float((sureness < 0.7).float().mean())
+
+
 def samples_of(job: Job) -> Tensor:
     return mnist.sample(job.load().model, SAMPLES, job.seed)[0]
 
@@ -99,7 +106,8 @@ def stacked() -> None:
         modes = digits_in(images) @ torch.tensor([100, 10, 1])
         found, divergence = metrics.mode_coverage(modes, torch.ones(1000))
         distance = nearest_distance(images[:500], training)
-        print_row(name, found, f"{divergence:.4f}", f"{distance:.2f}")
+        unclear = unclear_share(images[:5000])
+        print_row(name, found, f"{divergence:.4f}", f"{unclear:.0%}", f"{distance:.2f}")
 
     finish(STACKED_JOBS + CHANGED_JOBS)
     longer = [lengthened(job, 45_000) for job in STACKED_JOBS]
