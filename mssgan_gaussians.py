@@ -254,8 +254,9 @@ def start_in_subspaces(model: MSSGAN, x: Tensor, labels: Tensor) -> None:
 def subspaces_touch(C: nn.Module, x: Tensor) -> bool:
     """Ours: do points lie on the borders, where C is unsure? If not, the borders cut no gaps, and
     slack would only let two generators trade a mode."""
-    some = x[:: len(x) // 10_000 + 1]
-    unsure = C(some).softmax(dim=1).amax(dim=1) < 0.9
+    stride = len(x) // 10_000 + 1  # at most 10,000 points, from all over the data
+    chances = C(x[::stride]).softmax(dim=1)  # (points, K)
+    unsure = chances.amax(dim=1) < 0.9
     return float(unsure.float().mean()) > 0.001
 
 

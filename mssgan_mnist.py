@@ -352,15 +352,20 @@ def covering_g_loss(fake: Tensor) -> Tensor:
     Each sample's gradient is weighted by its odds, which estimate p_data / p_G. So G learns most
     from what it draws too rarely. It has Eq. 3's slope at D = 1/2, but never goes flat.
     """
-    return (math.log(len(fake)) - fake.flatten().logsumexp(dim=0)) / 2
+    log_odds = fake.flatten()  # that is what a logit is
+    log_mean_odds = log_odds.logsumexp(dim=0) - math.log(len(fake))
+    return -log_mean_odds / 2
 
 
 def smooth_discriminator(width: int, channels: int) -> nn.Module:
     """The fast D with smooth, normalised activations in place of LeakyReLU."""
     D = Encoder(width, channels, 1)
-    D.layers[1] = nn.SiLU()
-    D.layers[3] = nn.Sequential(nn.GroupNorm(1, 2 * width), nn.SiLU())
-    D.layers[6] = nn.Sequential(nn.LayerNorm(4 * width), nn.SiLU())
+    conv_1, _, conv_2, _, flatten, linear, _ = D.layers
+    D.layers = nn.Sequential(
+        conv_1, nn.SiLU(),
+        conv_2, nn.GroupNorm(1, 2 * width), nn.SiLU(),
+        flatten, linear, nn.LayerNorm(4 * width), nn.SiLU(),
+    )  # fmt: skip
     return D
 
 
