@@ -326,7 +326,11 @@ class GLU(nn.Module):
     """nn.GLU(dim=1), in a form whose gradients stay channels-last."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.glu(x.movedim(1, -1)).movedim(-1, 1)
+        x = x.movedim(1, -1)
+        if x.dtype != torch.bfloat16:
+            return F.glu(x).movedim(-1, 1)
+        value, gate = x.chunk(2, dim=-1)  # F.glu's sigmoid is slow on short rows of 16-bit numbers
+        return (value * gate.contiguous().sigmoid()).movedim(-1, 1)
 
 
 class Discriminator(nn.Module):

@@ -182,12 +182,14 @@ class Generators(nn.Module):
 
     A convolution with groups=K is K separate ones, each on its own block of channels.
     Ours: with `shared`, only their first layers differ. Every subspace has eyes and hair, so the
-    other layers may as well learn them from the whole batch.
+    other layers may as well learn them from the whole batch. `gated` ones share too, and have
+    DM-GAN's activation, in which half of a layer's channels switch the other half on and off.
     """
 
     def __init__(
-        self, k: int, noise: int, width: int, paper: bool = False, shared: bool = False
-    ) -> None:
+        self, k: int, noise: int, width: int,
+        paper: bool = False, shared: bool = False, gated: bool = False,
+    ) -> None:  # fmt: skip
         super().__init__()
         w = k * width
         up = partial(nn.ConvTranspose2d, kernel_size=4, stride=2, padding=1, groups=k, bias=False)
@@ -202,6 +204,16 @@ class Generators(nn.Module):
                 up(2 * w, w), nn.BatchNorm2d(w), nn.ReLU(),                               # 32x32
                 up(w, 3 * k), nn.Tanh(),                                                  # 64x64
             )  # fmt: skip
+        elif gated:  # Ours
+            w = width
+            self.stem = nn.Sequential(GroupedLinear(noise, 128 * w, k))
+            self.body = nn.Sequential(
+                nn.GroupNorm(1, 8 * w), GLU(),                                            # 4x4
+                Up(4 * w, 6 * w, 1), nn.GroupNorm(1, 6 * w), GLU(),                       # 8x8
+                Up(3 * w, 4 * w, 1), nn.GroupNorm(1, 4 * w), GLU(),                       # 16x16
+                Up(2 * w, 2 * w, 1), nn.GroupNorm(1, 2 * w), GLU(),                       # 32x32
+                Up(w, 3, 1), nn.Tanh(),                                                   # 64x64
+            )  # fmt: skip
         else:  # Ours
             self.stem = nn.Sequential(GroupedLinear(noise, 64 * width, k))
             if shared:  # the body is then that of a single generator
@@ -214,7 +226,7 @@ class Generators(nn.Module):
                 Up(2 * w, w, k), nn.SiLU(),                                               # 32x32
                 Up(w, 3 * k, k), nn.Tanh(),                                               # 64x64
             )  # fmt: skip
-        self.channels = 8 * w if paper else 4 * w  # of the body's input
+        self.channels = 8 * w if paper or gated else 4 * w  # of the body's input
 
     def forward(self, z: Tensor) -> Tensor:
         x = self.stem(z.flatten(1))
@@ -259,6 +271,17 @@ class Up(nn.Module):
         kernel = (self.weight @ self.sums.T).unflatten(2, (4, 4))
         kernel = kernel.contiguous(memory_format=torch.channels_last)  # like x
         return F.conv_transpose2d(x, kernel, stride=2, padding=1, groups=self.groups)
+
+
+class GLU(nn.Module):
+    """nn.GLU(dim=1), in a form whose gradients stay channels-last."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.movedim(1, -1)
+        if x.dtype != torch.bfloat16:
+            return F.glu(x).movedim(-1, 1)
+        value, gate = x.chunk(2, dim=-1)  # F.glu's sigmoid is slow on short rows of 16-bit numbers
+        return (value * gate.contiguous().sigmoid()).movedim(-1, 1)
 
 
 def paper_discriminator(width: int, batch_norm: bool = True) -> nn.Module:
@@ -501,6 +524,7 @@ def flag(default: Any, meaning: str, within: tuple = (), words: tuple = (), kind
 
 
 LOSSES = ("logistic", "jsd", "wgan-gp", "began", "beganv3")
+SHARING = ("gated", "shared")  # the networks whose generators have one body
 
 
 @dataclass(frozen=True)
@@ -513,13 +537,13 @@ class Config:
     beta: float = flag(0.3, "weight of the guide in Eq. 10*", (0.0, 1e3))
     noise: int = flag(64, "size of z*", (1, 1024))
     width: int = flag(32, "base number of channels", (1, 256))
-    batch_size: int = flag(30, "reals per step and rank; the Gs share as many fakes", (1, 1024))
-    steps: int | None = flag(20_000, "generator updates", (1, 10**8))
+    batch_size: int = flag(15, "reals per step and rank; the Gs share as many fakes", (1, 1024))
+    steps: int | None = flag(25_000, "generator updates", (1, 10**8))
     epochs: int | None = flag(None, "or this many passes over the data", (1, 10**4))
     autoencoder_steps: int = flag(150, "pre-training of the autoencoder*", (1, 10**6))
     guide_steps: int = flag(1500, "pre-training of the classifier*", (1, 10**6))
-    lr: float = flag(3e-3, "the generators' learning rate*", (0.0, 1e3))
-    lr_d: float = flag(2e-3, "the discriminator's learning rate*", (0.0, 1e3))
+    lr: float = flag(2.5e-3, "the generators' learning rate*", (0.0, 1e3))
+    lr_d: float = flag(1.5e-3, "the discriminator's learning rate*", (0.0, 1e3))
     adam_beta1: float = flag(0.0, "Adam's momentum", (0.0, 0.9999))
     adam_beta2: float = flag(0.99, "Adam's memory of gradient sizes", (0.0, 0.9999))
     # The baselines
@@ -529,7 +553,7 @@ class Config:
     began_gamma: float = flag(1.0, "BEGAN's target for fakes' error over reals'", (0.0, 2.0))
     began_rate: float = flag(0.1, "how fast BEGAN steers to it", (0.0, 1.0))
     # Ours: see docs/celeba.md
-    networks: str = flag("shared", "layers of G and D", words=("shared", "fast", "paper"))
+    networks: str = flag("gated", "layers of G and D", words=("gated", "shared", "fast", "paper"))
     precision: str = flag("auto", "auto is bfloat16 on a CPU with it", words=("auto", "float32"))
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
     fakes: str = flag("reused", "G learns on D's batch, or a new one", words=("reused", "fresh"))
@@ -571,9 +595,9 @@ DATA_HELP = (
 def configure(**given: Any) -> Config:
     """The preset, then what its loss changes, then what its guide changes, then what is given."""
     config = PAPER if given.get("preset") == "paper" else Config()
-    if "tied" in given and given.get("networks") == "shared":
+    if "tied" in given and given.get("networks") in SHARING:
         fail("--tied pools separate generators; leave it out, or use --networks fast")
-    if "tied" in given and config.networks == "shared":
+    if "tied" in given and config.networks in SHARING:
         config = replace(config, networks="fast")
     for choice in ("loss", "guide"):
         config = replace(config, **ADJUSTED.get((config.preset, given.get(choice, "")), {}))
@@ -700,7 +724,8 @@ class MSSGAN(nn.Module):
         super().__init__()
         self.k, self.noise = k, config.noise
         width, paper = config.width, config.networks == "paper"
-        self.generators = Generators(k, config.noise, width, paper, config.networks == "shared")
+        shared, gated = config.networks in SHARING, config.networks == "gated"
+        self.generators = Generators(k, config.noise, width, paper, shared, gated)
         self.average = copy.deepcopy(self.generators).requires_grad_(False).eval()
         self.discriminator: nn.Module = Encoder(width, 1)
         if config.loss in ("began", "beganv3"):
@@ -937,7 +962,7 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
         losses = penalised() if run.step % config.penalty_every == 0 else plain()
         if RANKS > 1:
             dist.broadcast(model.balance, src=0)
-        if config.networks != "shared" and run.step < config.tied * run.steps:
+        if config.networks not in SHARING and run.step < config.tied * run.steps:
             pool_weights(model.generators.body, model.k)
         update_average(model.average, model.generators, rate=1 / (1 + config.average * run.step))
         return record(run, losses)

@@ -669,11 +669,28 @@ def test_shared_face_generators_equal_separate_ones_with_the_same_convolutions()
 
 
 def test_tied_asks_for_separate_generators():
-    assert celeba.configure().networks == "shared"
+    assert celeba.configure().networks == "gated"
     assert celeba.configure(tied=0).networks == "fast"
     assert celeba.configure(tied=0.5, preset="paper").networks == "paper"
-    with pytest.raises(celeba.Refusal, match="--networks fast"):
-        celeba.configure(tied=0.5, networks="shared")
+    for networks in ("gated", "shared"):
+        with pytest.raises(celeba.Refusal, match="--networks fast"):
+            celeba.configure(tied=0.5, networks=networks)
+
+
+def test_a_gated_face_depends_only_on_its_own_noise_and_first_layer():
+    G, z = celeba.Generators(3, 5, 2, gated=True), normal(4, 3, 5).requires_grad_()
+    G(z)[2, 1].sum().backward()
+    assert z.grad.abs().sum(dim=2).nonzero().tolist() == [[2, 1]]
+    assert G.stem[0].weight.grad.abs().sum(dim=(1, 2)).nonzero().tolist() == [[1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_glu_equals_torchs_in_value_and_gradient(dtype):
+    x = normal(2, 6, 3, 4).to(dtype).requires_grad_()
+    ours, plain = celeba.GLU()(x), nn.GLU(dim=1)(x)
+    torch.testing.assert_close(ours, plain)
+    gradients = [torch.autograd.grad(y.sum(), x) for y in (ours, plain)]
+    torch.testing.assert_close(*gradients)
 
 
 def test_up_equals_nearest_then_convolution():

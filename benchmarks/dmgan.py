@@ -21,7 +21,7 @@ LAMBDAS = [0, 1, 1.5]
 COLORS = ["red", "yellow", "blue", "black", "white"]
 PROMPTS = ["a small {} bird", "this bird is {} with a short beak", "a {} bird with {} wings"]
 BIRDS = Job(dmgan.NAME, "--data data/birds", seed=0)
-SWEEP = {v: Job(dmgan.NAME, f"--data data/birds --steps 2000 --lambda-ms {v}", 0) for v in LAMBDAS}
+SWEEP = {v: Job(dmgan.NAME, f"--data data/birds --steps 8000 --lambda-ms {v}", 0) for v in LAMBDAS}
 SHAPES = {v: [Job(dmgan.NAME, f"--lambda-ms {v}", seed) for seed in range(3)] for v in (0, 0.2)}
 
 
