@@ -274,7 +274,7 @@ class Up(nn.Module):
 
 
 class GLU(nn.Module):
-    """nn.GLU(dim=1), in a form whose gradients stay channels-last."""
+    """nn.GLU(dim=1), value x sigmoid(gate), in a form whose gradients stay channels-last."""
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(1, -1)
