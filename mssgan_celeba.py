@@ -1082,7 +1082,7 @@ def check_generators(run: Run, x: Tensor, rows: Tensor, guided: bool, seed: int)
         fault = ""
         if variety < 0.25:
             fault = "has died: its samples barely vary"
-        elif guided and inside < 0.9:
+        elif guided and inside < 0.9 - run.settings.slack:
             fault = "has left its subspace"
         share = float(model.mixture[i])
         report.append({"share": share, "inside": inside, "variety": variety, "fault": fault})

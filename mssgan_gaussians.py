@@ -251,13 +251,13 @@ def start_in_subspaces(model: MSSGAN, x: Tensor, labels: Tensor) -> None:
     model.waves.zoom.copy_((0.07 / radii.median()).clamp(1, 1000))
 
 
-def subspaces_touch(C: nn.Module, x: Tensor) -> bool:
-    """Ours: do points lie on the borders, where C is unsure? If not, the borders cut no gaps, and
-    slack would only let two generators trade a mode."""
+def usable_slack(C: nn.Module, x: Tensor, slack: float) -> float:
+    """Ours: none unless points lie on the borders, where C is unsure. Empty borders cut no gaps,
+    and slack would only let two generators trade a mode."""
     stride = len(x) // 10_000 + 1  # at most 10,000 points, from all over the data
     chances = C(x[::stride]).softmax(dim=1)  # (points, K)
     unsure = chances.amax(dim=1) < 0.9
-    return float(unsure.float().mean()) > 0.001
+    return slack if unsure.float().mean() > 0.001 else 0
 
 
 # ---- 4. Settings ---------------------------------------------------------------------------------
@@ -527,7 +527,7 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
     G, D, C = model.generators, model.discriminator, model.guide
     g_optimizer, d_optimizer = run.optimizers
     rows = max(2, math.ceil(config.batch_size / model.k))
-    slack = config.slack if subspaces_touch(C, x) else 0
+    slack = usable_slack(C, x, config.slack)
 
     def step(penalty: float) -> Tensor:
         z = torch.randn(rows, model.k, config.noise, device=x.device)
@@ -625,6 +625,7 @@ def check_generators(run: Run, x: Tensor, rows: Tensor, guided: bool, seed: int)
         known, known_subspaces = x[rows[:20_000]], subspaces[:20_000]
     owners = torch.arange(model.k).repeat(min(2000, 20_000 // model.k))
     fakes = generate(model, owners, torch.Generator().manual_seed(seed))
+    slack = usable_slack(model.guide, x, run.settings.slack)
     report = []
     for i in range(model.k):
         fake = fakes[owners == i]
@@ -636,7 +637,7 @@ def check_generators(run: Run, x: Tensor, rows: Tensor, guided: bool, seed: int)
         fault = ""
         if variety < 0.25:
             fault = "has died: its samples barely vary"
-        elif guided and inside < 0.9:
+        elif guided and inside < 0.9 - slack:
             fault = "has left its subspace"
         share = float(model.mixture[i])
         report.append({"share": share, "inside": inside, "variety": variety, "fault": fault})

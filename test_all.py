@@ -1123,7 +1123,7 @@ def test_each_lambda_weighs_its_own_term(monkeypatch):
 def test_a_step_stays_on_the_device(script, flags, preset, device, monkeypatch):
     """On meta tensors, reading a value or a data-dependent shape raises."""
     if device == "meta":  # it is asked once, before the first step
-        monkeypatch.setattr(gaussians, "subspaces_touch", lambda *_: True)
+        monkeypatch.setattr(gaussians, "usable_slack", lambda C, x, slack: slack)
     run, data = untrained_on(device, script, f"{flags} --preset {preset} {TINY}")
     before = {name: weight.detach().clone() for name, weight in run.model.named_parameters()}
     take_step = script.stepper(run, data)
@@ -1193,6 +1193,19 @@ def test_dead_and_stray_generators_are_named(capsys):
     gaussians.report_generators(gaussians.check_generators(run, x, torch.arange(150), True, 0))
     healthy, dead, stray = capsys.readouterr().out.strip().splitlines()
     assert "WARNING" not in healthy and "has died" in dead and "has left" in stray
+
+
+@pytest.mark.parametrize("script", [gaussians, mnist])
+@pytest.mark.parametrize(("slack", "warned"), [(0, True), (0.1, True), (0.2, False)])
+def test_the_report_allows_the_strays_that_slack_does(script, slack, warned, monkeypatch):
+    """A quarter of generator 0's samples lie in subspace 1."""
+    run, data = untrained(script, f"--generators 2 --slack {slack}")
+    x = data.x[:2]
+    run.model.centers.copy_(x if script is gaussians else mnist.as_points(run.model, x))
+    landed = torch.tensor([0, 1, 0, 1, 0, 1, 1, 1]).repeat(500)
+    monkeypatch.setattr(script, "generate", lambda *_: x[landed])
+    first, _ = script.check_generators(run, x, torch.arange(2), True, 0)
+    assert first["inside"] == 0.75 and ("has left" in first["fault"]) == warned
 
 
 def test_a_dead_generator_is_named_on_data_sorted_by_mode():
