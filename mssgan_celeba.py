@@ -10,7 +10,7 @@ except that K-means sees an autoencoder's codes rather than pixels.
     torchrun --nproc-per-node 4 mssgan_celeba.py --data FOLDER          several GPUs
 
 Parts 1 and 2 are the paper, and need only torch and kmeans.py. "Ours" marks a departure from it.
-Part 3 has the other rows of its Table 2, and our optimiser.
+Part 3 has the other rows of its Table 2.
 Shapes: N images, M reals in a batch, K generators, R samples from each, Z noise.
 """
 
@@ -27,7 +27,7 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
@@ -502,91 +502,6 @@ def augment(x: Tensor) -> Tensor:
     return moved(zoom) @ x @ moved(mirror * zoom).mT
 
 
-class Whitener(nn.Module):
-    """Ours: evens out one weight's gradient, as Shampoo does (Gupta et al. 2018).
-
-    A few directions, such as brightness, make up most of a gradient, and the others are learnt
-    slowly. So multiply it, along each axis, by a negative power of its covariance on that axis.
-    """
-
-    def __init__(self, weight: Tensor, power: float, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.power = power
-        shape = self.as_block(weight).shape
-        self.gradient = nn.Buffer(torch.zeros(shape, dtype=dtype), persistent=False)  # the last one
-        self.axes: Any = nn.ModuleList()
-        for number, size in enumerate(shape):
-            if 1 < size <= 512:  # a longer axis would be slow
-                axis: Any = nn.Module()
-                axis.number = number
-                axis.covariance = nn.Buffer(torch.zeros(size, size))
-                axis.matrix = nn.Buffer(torch.eye(size))
-                self.axes.append(axis)
-
-    @staticmethod
-    def as_block(x: Tensor) -> Tensor:
-        """A view with three axes: channels, the kernel's places, and channels."""
-        return x.flatten(2).mT if x.ndim > 2 else x[:, None]
-
-    def forward(self, gradient: Tensor) -> None:
-        """Whiten it in place."""
-        block = self.as_block(gradient)
-        x = self.gradient.copy_(block)
-        for axis in self.axes:
-            matrix = axis.matrix.to(x.dtype)  # symmetric, so it may stand on either side
-            product = x @ matrix if axis.number == 2 else matrix @ x.flatten(axis.number + 1)
-            x = product.view_as(x)
-        block.copy_(x)
-
-    def observe(self) -> None:
-        """Add the last gradient to the running covariances."""
-        for axis in self.axes:
-            rows = self.gradient.movedim(axis.number, 0).flatten(1)
-            axis.covariance.lerp_((rows @ rows.T).float(), 0.035)
-
-    def refresh(self, floor: float) -> None:
-        """matrix = (covariance / its mean variance + floor x I) ^ -power."""
-        for axis in self.axes:
-            covariance = axis.covariance.cpu().nan_to_num()  # check_finite reports a NaN, not eigh
-            values, vectors = torch.linalg.eigh(covariance)
-            values = values.clamp(min=0) / (values.mean() + 1e-30) + floor
-            axis.matrix.copy_((vectors * values**-self.power) @ vectors.T)
-
-
-class WhitenedAdam(torch.optim.AdamW):
-    """AdamW, after a Whitener for each of the weights in `whitened`. Call `adapt` after each step:
-    it is apart because a CUDA graph cannot hold work that is done only now and then."""
-
-    def __init__(
-        self, weights: Iterable[Tensor], whitened: Iterable[Tensor], power: float,
-        dtype: torch.dtype = torch.float32, **options: Any,
-    ) -> None:  # fmt: skip
-        super().__init__(weights, **options)
-        self.whitened = [weight for weight in whitened if weight.ndim > 1 and power > 0]
-        whiteners = (Whitener(weight, power, dtype).to(weight.device) for weight in self.whitened)
-        self.whiteners: Any = nn.ModuleList(whiteners)
-
-    def step(self, closure: Any = None) -> Any:
-        for weight, whiten in zip(self.whitened, self.whiteners, strict=True):
-            if weight.grad is not None:
-                whiten(weight.grad)
-        return super().step(closure)
-
-    def adapt(self, step: int) -> None:
-        for whitener in self.whiteners:
-            if step % 5 == 4:  # out of time with the penalty, so that it sees its fair share
-                whitener.observe()
-            if step % 50 == 14:
-                whitener.refresh(floor=1e-3 + 3 / step)  # early covariances are rough
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"whiteners": self.whiteners.state_dict()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self.whiteners.load_state_dict(state_dict.get("whiteners", {}))
-
-
 class InBfloat16(nn.Module):
     """Ours: run a network's layers in 16 bits. Its weights and its output stay float32."""
 
@@ -623,7 +538,7 @@ class Config:
     noise: int = flag(64, "size of z*", (1, 1024))
     width: int = flag(32, "base number of channels", (1, 256))
     batch_size: int = flag(15, "reals per step and rank; the Gs share as many fakes", (1, 1024))
-    steps: int | None = flag(16_000, "generator updates", (1, 10**8))
+    steps: int | None = flag(25_000, "generator updates", (1, 10**8))
     epochs: int | None = flag(None, "or this many passes over the data", (1, 10**4))
     autoencoder_steps: int = flag(150, "pre-training of the autoencoder*", (1, 10**6))
     guide_steps: int = flag(1500, "pre-training of the classifier*", (1, 10**6))
@@ -645,7 +560,6 @@ class Config:
     temperature: float = flag(5.0, "divides the classifier's logits", (0.01, 100.0))
     tied: float = flag(0.9, "use separate Gs, averaged for this share of the run", (0.0, 1.0))
     augment_below: int = flag(2000, "augment D's input if the images are fewer", (0, 10**6))
-    whitening: float = flag(0.33, "how far gradients are evened out; 0 is plain Adam", (0.0, 0.5))
     weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
     slack: float = flag(0.15, "share of its samples that may stray before C fines a G", (0.0, 1.0))
     cooldown: float = flag(0.5, "last share of the run, over which the rates fall", (0.0, 1.0))
@@ -657,7 +571,7 @@ class Config:
 PAPER = Config(  # section 3.3. It names no loss, and under Eq. 3 D wins at once: so -log D
     preset="paper", beta=0.01, noise=100, width=64, batch_size=128, steps=None, epochs=35,
     autoencoder_steps=5000, guide_steps=5000, lr=2e-4, lr_d=2e-4, adam_beta1=0.5, adam_beta2=0.999,
-    began_gamma=0.5, began_rate=0.001, whitening=0.0,
+    began_gamma=0.5, began_rate=0.001,
     networks="paper", mixture="uniform", fakes="fresh", temperature=1.0, slack=0.0, tied=0.0,
     augment_below=0, weight_decay=0.0, cooldown=0.0, penalty=0.0, penalty_every=1, average=0.0,
 )  # fmt: skip
@@ -685,11 +599,6 @@ def configure(**given: Any) -> Config:
         fail("--tied pools separate generators; leave it out, or use --networks fast")
     if "tied" in given and config.networks in SHARING:
         config = replace(config, networks="fast")
-    if given.get("networks", config.networks) not in SHARING:
-        if given.get("whitening"):
-            fail("--whitening would mix separate generators; leave it out, or use --networks gated")
-        if config.whitening:  # plain Adam needs more steps
-            config = replace(config, whitening=0.0, steps=25_000)
     for choice in ("loss", "guide"):
         config = replace(config, **ADJUSTED.get((config.preset, given.get(choice, "")), {}))
     return override(config, given)
@@ -801,7 +710,7 @@ def read_attributes(data: Data) -> tuple[list[str], Tensor, Tensor]:
 
 NAME, FORMAT = "mssgan_celeba", 1  # stamped on checkpoints
 # Settings that an older checkpoint lacks
-ADDED: dict[str, Any] = {"slack": 0.0, "augment_below": 0, "precision": "float32", "whitening": 0.0}
+ADDED: dict[str, Any] = {"slack": 0.0, "augment_below": 0, "precision": "float32"}
 LOGGED = ("discriminator", "generator", "guide")  # what train_step returns
 CLUSTERED = 20_000  # images; their codes take 650 MB, and more would not move a centre
 RANKS = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1  # torchrun
@@ -844,7 +753,7 @@ class Run:
     settings: Config
     data: Source
     model: MSSGAN
-    optimizers: list[Any]  # G's and D's
+    optimizers: list[Optimizer]  # G's and D's
     out: Path  # its folder, which is not stored
     steps: int
     step: int = 0
@@ -992,20 +901,12 @@ def count_steps(config: Config, samples: int) -> int:
     return config.steps or math.ceil((config.epochs or 1) * samples / (config.batch_size * RANKS))
 
 
-def in_bfloat16(model: nn.Module, config: Config) -> bool:
-    return config.precision == "auto" and metrics.has_bfloat16(next(model.parameters()).device)
-
-
-def make_optimizers(model: MSSGAN, config: Config) -> list[WhitenedAdam]:
-    G, D = model.generators, model.discriminator
-    adam = partial(
-        WhitenedAdam, power=config.whitening, weight_decay=config.weight_decay, fused=True,
-        betas=(config.adam_beta1, config.adam_beta2),
-        dtype=torch.bfloat16 if in_bfloat16(model, config) else torch.float32,
-    )  # fmt: skip
+def make_optimizers(model: MSSGAN, config: Config) -> list[Optimizer]:
+    betas = (config.adam_beta1, config.adam_beta2)
+    adam = partial(torch.optim.AdamW, betas=betas, weight_decay=config.weight_decay, fused=True)
     return [
-        adam(G.parameters(), G.body.parameters(), lr=config.lr),  # the stem's input is white: z
-        adam(D.parameters(), D.parameters(), lr=config.lr_d),
+        adam(model.generators.parameters(), config.lr),
+        adam(model.discriminator.parameters(), config.lr_d),
     ]
 
 
@@ -1024,7 +925,7 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
     config, model, x = run.settings, run.model, data.x
     G: nn.Module = model.generators
     D = model.discriminator
-    if in_bfloat16(model, config):
+    if config.precision == "auto" and metrics.has_bfloat16(x.device):
         G = InBfloat16(G)
         D = D if isinstance(D, Autoencoder) else InBfloat16(D)  # BEGAN's output is a loss
     g_optimizer, d_optimizer = run.optimizers
@@ -1059,8 +960,6 @@ def stepper(run: Run, data: Data, eager: bool = False) -> Callable[[], Tensor]:
         torch.manual_seed(hash((config.seed, RANK, run.step + 1)))  # other batches on each rank
         set_rates(run)
         losses = penalised() if run.step % config.penalty_every == 0 else plain()
-        g_optimizer.adapt(run.step)
-        d_optimizer.adapt(run.step)
         if RANKS > 1:
             dist.broadcast(model.balance, src=0)
         if config.networks not in SHARING and run.step < config.tied * run.steps:

@@ -677,68 +677,6 @@ def test_tied_asks_for_separate_generators():
             celeba.configure(tied=0.5, networks=networks)
 
 
-def test_separate_generators_are_not_whitened():
-    assert celeba.configure().whitening > 0 and celeba.configure(preset="paper").epochs == 35
-    for given in ({"tied": 0}, {"networks": "fast"}, {"preset": "paper"}):
-        assert celeba.configure(**given).whitening == 0
-        with pytest.raises(celeba.Refusal, match="--networks gated"):
-            celeba.configure(**given, whitening=0.2)
-
-
-@pytest.mark.parametrize("shape", [(3, 4), (1, 4), (2, 513), (3, 4, 9), (4, 2, 3, 3)])
-def test_the_whitener_agrees_with_scipy(shape):
-    seen, gradient = normal(3, *shape), normal(*shape, seed=1)
-    if len(shape) == 4:
-        gradient = gradient.contiguous(memory_format=torch.channels_last)
-    expected = gradient.numpy().reshape(*shape[:2], -1).copy()
-    for axis in (axis for axis, size in enumerate(expected.shape) if 1 < size <= 512):
-        covariance = 0
-        for sample in seen.numpy().reshape(3, *expected.shape):
-            rows = np.moveaxis(sample, axis, 0).reshape(expected.shape[axis], -1)
-            covariance = 0.965 * covariance + 0.035 * rows @ rows.T
-        floored = covariance / covariance.diagonal().mean() + 0.1 * np.eye(len(covariance))
-        matrix = scipy.linalg.fractional_matrix_power(floored, -0.3)
-        expected = np.moveaxis(np.tensordot(matrix, expected, (1, axis)), 0, axis)
-    whitener = celeba.Whitener(gradient, 0.3, torch.float32)
-    for sample in seen:
-        whitener(sample)
-        whitener.observe()
-    whitener.refresh(floor=0.1)
-    whitener(gradient)
-    assert gradient.numpy() == approx(expected.reshape(shape), abs=1e-4)
-
-
-def regress(power, steps, start=None, device="cpu"):
-    """Fit a linear map of inputs that are nearly all alike. Returns the loss, and the state."""
-    mix, truth = (torch.ones(8, 8) + 0.3 * normal(8, 8)).to(device), normal(4, 8, seed=1).to(device)
-    weight = nn.Parameter(start[0].clone() if start else torch.zeros(4, 8, device=device))
-    optimizer = celeba.WhitenedAdam([weight], [weight], power, lr=0.02, betas=(0.0, 0.99))
-    if start:
-        optimizer.load_state_dict(start[1])
-    for step in steps:
-        x = normal(16, 8, seed=step).to(device) @ mix
-        celeba.descend(optimizer, (x @ (weight - truth).T).square().mean())
-        optimizer.adapt(step)
-    weight = weight.detach()
-    return float((mix @ (weight - truth).T).square().mean()), (weight, optimizer.state_dict())
-
-
-def test_whitening_learns_the_faint_directions_sooner():
-    assert regress(0.33, range(300))[0] < regress(0, range(300))[0] / 3
-
-
-def test_whitening_resumes_bit_for_bit():
-    _, half = regress(0.33, range(40))
-    assert regress(0.33, range(40, 80), half)[0] == regress(0.33, range(80))[0]
-
-
-@pytest.mark.parametrize("name", ["cuda", "mps"])
-def test_whitening_keeps_a_devices_rules(name):
-    with Simulated(name):
-        loss, _ = regress(0.33, range(20), device=name)
-    assert loss == approx(regress(0.33, range(20))[0])
-
-
 def test_a_gated_face_depends_only_on_its_own_noise_and_first_layer():
     G, z = celeba.Generators(3, 5, 2, gated=True), normal(4, 3, 5).requires_grad_()
     G(z)[2, 1].sum().backward()
@@ -2446,7 +2384,7 @@ def test_every_setting_changes_training(script, tmp_path):
         config = settings(script, "--autoencoder-steps 1 " * (script is celeba) + flags)
         run = script.new_run(config, data, tmp_path / flags)
         take_step = script.stepper(run, data)
-        for _ in range(run.steps):
+        for _ in range(3):
             take_step()
         return sum(float(weight.detach().double().sum()) for weight in run.model.parameters())
 
@@ -2458,7 +2396,6 @@ def test_every_setting_changes_training(script, tmp_path):
             other = 1 if name == "slack" else other
             base = "--loss began --began-gamma 2" * name.startswith("began")
             base = "--networks paper --penalty 0" if name == "norm_eps" else base
-            base = "--steps 17" if name == "whitening" else base  # it starts after step 15
             assert other != setting.default
             assert weights(f"{base} --{name.replace('_', '-')} {other}") != weights(base), name
 
