@@ -22,19 +22,19 @@ FEW = {
     for name, flags in [("Narrow, not augmented", f"{SEPARATE} --augment-below 0"), ("Default", "")]
 }
 TABLE_2 = {  # the steps give each row about the same time on a CPU
-    "MSSGAN": f"{SEPARATE} --steps 1200",
-    "One generator": f"{SEPARATE} --generators 1 --steps 1300",
-    "MGO-GAN": f"{SEPARATE} --guide orthogonal --steps 1100",
-    "BEGANv3": f"{SEPARATE} --loss beganv3 --generators 1 --steps 650",
-    "WGAN-GP": f"{SEPARATE} --loss wgan-gp --generators 1 --steps 900",
-    "DCGAN": "--preset paper --generators 1 --width 16 --batch-size 30 --precision float32 "
-    "--autoencoder-steps 150 --guide-steps 1 --steps 1200",
+    "MSSGAN": "--steps 2000",
+    "One generator": "--generators 1 --steps 2200",
+    "MGO-GAN": "--guide orthogonal --steps 1850",
+    "BEGANv3": "--loss beganv3 --generators 1 --steps 1150",
+    "WGAN-GP": "--loss wgan-gp --generators 1 --steps 1400",
+    "DCGAN": "--preset paper --generators 1 --width 32 --batch-size 15 --precision auto "
+    "--autoencoder-steps 150 --guide-steps 1 --steps 2000",
 }
 ABLATIONS = ["--tied 0", "--loss jsd", "--temperature 1"]
 
 
 def short(flags: str) -> Job:
-    return Job(celeba.NAME, f"{flags} --slack 0 --fid-samples 300", seed=0)
+    return Job(celeba.NAME, f"{flags} --fid-samples 300", seed=0)
 
 
 def print_scores(name: str, job: Job, side: str = "model") -> None:
@@ -105,7 +105,8 @@ def table2() -> None:
 
 
 def ablations() -> None:
-    jobs = {f"`{flags}`": short(f"{TABLE_2['MSSGAN']} {flags}") for flags in ABLATIONS}
+    brief = f"{SEPARATE} --steps 1200 --slack 0"
+    jobs = {f"`{flags}`": short(f"{brief} {flags}") for flags in ["", *ABLATIONS]}
     for flags in ["", *ABLATIONS[:2]]:
         jobs[f"`{flags}`, full length"] = Job(celeba.NAME, f"{SEPARATE} {flags} --slack 0", seed=0)
     finish(jobs.values())
