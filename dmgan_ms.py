@@ -205,20 +205,31 @@ class Drawing(NamedTuple):
 
 
 class Generator(nn.Module):
-    """Figure 1: a rough image from the sentence and z, refined twice with the words."""
+    """Figure 1: a rough image from the sentence and z, refined twice with the words.
 
-    def __init__(self, text: int, noise: int, width: int, blocks: int, size: int) -> None:
+    Ours: a `light` one keeps its features at half of each image's size, and narrows as they grow.
+    """
+
+    def __init__(
+        self, text: int, noise: int, width: int, blocks: int, size: int, light: bool = False
+    ) -> None:
         super().__init__()
         ups = round(math.log2(size / 16))  # from 4x4 to size / 4, and from 16 N channels to N
         widths = [round(width * 16 ** (1 - i / ups)) for i in range(ups + 1)]
+        refined = [width, width]
+        if light:
+            widths = [8 * width] * (ups - 1) + [6 * width]
+            refined = [4 * width, 2 * width]
         self.condition = nn.Sequential(nn.Linear(text, 4 * noise), nn.GLU())
         self.stem = nn.Sequential(
             nn.Linear(2 * noise, 32 * widths[0], bias=False), nn.BatchNorm1d(32 * widths[0]),
             nn.GLU(), nn.Unflatten(1, (-1, 4, 4)),
         )  # fmt: skip
         self.body = nn.Sequential(*(Up(a, b) for a, b in pairwise(widths)))
-        self.to_image = nn.Conv2d(width, 3, 3, 1, 1, bias=False)
-        self.stages: Any = nn.ModuleList(Stage(text, width, blocks) for _ in range(2))
+        self.to_image = image_layer(widths[-1], light)
+        self.stages: Any = nn.ModuleList(
+            Stage(text, a, b, blocks, light) for a, b in pairwise([widths[-1], *refined])
+        )
 
     def forward(self, text: Text, z: Tensor, epsilon: Tensor) -> Drawing:
         # Conditioning augmentation: c is drawn from a Gaussian around the sentence.
@@ -238,13 +249,16 @@ class Generator(nn.Module):
 class Stage(nn.Module):
     """Refinement: consult the memory, double the size, and show the result as an image."""
 
-    def __init__(self, text: int, width: int, blocks: int) -> None:
+    def __init__(self, text: int, width: int, outputs: int, blocks: int, light: bool) -> None:
         super().__init__()
         self.memory = Memory(text, width)
-        self.body = nn.Sequential(
-            *(Residual(2 * width) for _ in range(blocks)), Up(2 * width, width)
-        )
-        self.to_image = nn.Conv2d(width, 3, 3, 1, 1, bias=False)
+        residuals = [Residual(2 * width) for _ in range(blocks)]
+        self.body = nn.Sequential(*residuals, Up(2 * width if blocks else width, outputs))
+        self.to_image = image_layer(outputs, light)
+
+
+def image_layer(width: int, light: bool) -> nn.Module:
+    return Up(width, 3, gated=False) if light else nn.Conv2d(width, 3, 3, 1, 1, bias=False)
 
 
 class Memory(nn.Module):
@@ -300,7 +314,7 @@ class Residual(nn.Module):
 
 
 class Up(nn.Module):
-    """Twice the size. Written plainly, it is
+    """Twice the size. Written plainly it is this, or if not `gated`, the first two layers alone:
 
         nn.Upsample(scale_factor=2), nn.Conv2d(inputs, 2 * outputs, 3, padding=1, bias=False),
         nn.BatchNorm2d(2 * outputs), nn.GLU(dim=1)
@@ -309,10 +323,10 @@ class Up(nn.Module):
     the same pixel gives a 4x4 transposed convolution with the same output for 4/9 of the work.
     """
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, gated: bool = True) -> None:
         super().__init__()
-        self.weight = nn.Conv2d(inputs, 2 * outputs, 3).weight
-        self.after = nn.Sequential(nn.BatchNorm2d(2 * outputs), GLU())
+        self.weight = nn.Conv2d(inputs, 2 * outputs if gated else outputs, 3).weight
+        self.after = nn.Sequential(nn.BatchNorm2d(2 * outputs), GLU()) if gated else nn.Identity()
         sums = torch.tensor([[0.0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])  # along one axis
         self.sums = nn.Buffer(torch.kron(sums, sums), persistent=False)
 
@@ -430,7 +444,46 @@ class ImageEncoder(nn.Module):
         return self.regions(x.flatten(2).mT), self.code(self.late(x).mean(dim=(2, 3)))
 
 
-# ---- 3. First weights, their average, and precision ----------------------------------------------
+# ---- 3. Our extensions, and first weights --------------------------------------------------------
+
+
+class LightDiscriminator(nn.Module):
+    """Ours: Discriminator for a third of the work. It meets the sentence in a dot product
+    (Miyato and Koyama 2018) rather than a convolution."""
+
+    def __init__(self, text: int, width: int, size: int, gain: float = 1) -> None:
+        super().__init__()
+        self.gain = gain
+        widths = [width * 2 ** min(i, 3) for i in range(round(math.log2(size / 4)))]
+        self.trunk = nn.Sequential()
+        for i, (a, b) in enumerate(pairwise([3, *widths])):  # to size / 2 - 1, and on down to 3x3
+            self.trunk.append(spectral_norm(nn.Conv2d(a, b, 3 if i else 4, 2)))
+            self.trunk.append(nn.LeakyReLU(0.1))
+        self.trunk.append(nn.Flatten())
+        self.alone = nn.Linear(9 * widths[-1], 1)
+        self.paired = nn.Linear(9 * widths[-1], text)
+
+    def features(self, images: Tensor) -> Tensor:
+        images = shift(images) if self.training else images
+        return self.trunk(self.gain * images.contiguous(memory_format=torch.channels_last))
+
+    def is_real(self, features: Tensor) -> Tensor:
+        return self.alone(features).flatten()
+
+    def matches(self, features: Tensor, sentences: Tensor) -> Tensor:
+        return self.is_real(features) + (self.paired(features) * sentences).sum(dim=1)
+
+    forward = Discriminator.forward
+
+
+def shift(images: Tensor) -> Tensor:
+    """Ours: move each image by up to an eighth of its size, so that D cannot learn the real ones
+    by heart. Fakes move too, so G has no reason to draw the grey edge (Zhao et al. 2020)."""
+    count, _, size, _ = images.shape
+    places = torch.arange(size, device=images.device)
+    moves = torch.randint(-size // 8, size // 8 + 1, (2, count, 1, 1, 1), device=images.device)
+    down, across = (places[:, None] + moves == places).to(images.dtype)  # 1 where i reads j
+    return down @ images @ across.mT
 
 
 def initialise(G: Generator, discriminators: nn.Module) -> None:
@@ -488,7 +541,7 @@ class Config:
     crop: float = flag(1.0, "share of an image's shorter side that is kept*", (0.5, 1.0))
     width: int = flag(16, "N, the generator's channels", (1, 128))
     width_d: int = flag(16, "the discriminators' base number of channels*", (1, 128))
-    blocks: int = flag(1, "residual blocks in each memory stage*", (1, 8))
+    blocks: int = flag(1, "residual blocks in each memory stage*", (0, 8))
     noise: int = flag(32, "size of z, and of the condition c*", (1, 1024))
     text_width: int = flag(32, "the LSTM's size in each direction: E / 2", (1, 512))
     embedding: int = flag(64, "size of a word's embedding*", (1, 1024))
@@ -505,6 +558,7 @@ class Config:
     adam_beta2: float = flag(0.99, "Adam's memory of gradient sizes", (0.0, 0.9999))
     average: int = flag(400, "sample from G averaged over about this many steps*", (1, 10**6))
     # Ours
+    networks: str = flag("paper", "layers of G and D", words=("light", "paper"))
     image_encoder: str = flag("small", "DAMSM's image network", words=("small", "inception"))
     precision: str = flag("auto", "auto is bfloat16 on a CPU with it", words=("auto", "float32"))
     gain: float = flag(16.0, "multiplies the images that the discriminators see", (0.0, 1e3))
@@ -926,7 +980,8 @@ def batches(run: "Run", data: Data, count: int, size: int, words: int) -> Callab
 # ---- 6. Training ---------------------------------------------------------------------------------
 
 NAME, FORMAT = "dmgan_ms", 1  # stamped on checkpoints
-ADDED: dict[str, Any] = {"precision": "float32"}  # settings that an older checkpoint lacks
+# Settings that an older checkpoint lacks
+ADDED: dict[str, Any] = {"precision": "float32", "networks": "paper"}
 LOGGED = ("discriminator", "generator", "kl", "damsm", "mode_seeking")  # what train_step returns
 RANKS = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1  # torchrun
 RANK = int(os.environ.get("RANK", 0)) if RANKS > 1 else 0
@@ -943,10 +998,16 @@ class DMGAN(nn.Module):
         self.text_encoder = TextEncoder(len(vocabulary) + 1, config.embedding, config.text_width)
         inception = metrics.inception_layers(None) if config.image_encoder == "inception" else None
         self.image_encoder = ImageEncoder(text, self.size, inception)
-        self.generator = Generator(text, config.noise, config.width, config.blocks, self.size)
+        light = config.networks == "light"
+        self.generator = Generator(
+            text, config.noise, config.width, config.blocks, self.size, light
+        )
         self.average = copy.deepcopy(self.generator).requires_grad_(False)
+        kind = LightDiscriminator if light else Discriminator
+        widths = [config.width_d, config.width_d, config.width_d * (2 if light else 1)]
         self.discriminators = nn.ModuleList(
-            Discriminator(text, config.width_d, self.size // n, config.gain) for n in (4, 2, 1)
+            kind(text, width, self.size // n, config.gain)
+            for width, n in zip(widths, (4, 2, 1), strict=True)
         )
         for net in (self.text_encoder, self.image_encoder, self.average):
             net.eval()
@@ -956,7 +1017,7 @@ class DMGAN(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.generator.to_image.weight.device
+        return next(self.generator.parameters()).device
 
 
 @dataclass

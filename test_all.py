@@ -718,6 +718,7 @@ def test_the_paper_presets_have_the_papers_sizes():
 
 TOKENS = torch.tensor([[1, 2, 3, 4, 5], [6, 0, 0, 0, 0], [7, 8, 1, 0, 0]])
 SMALL_DMGAN = "--size 32 --width 2 --width-d 2 --text-width 4 --embedding 4 --noise 4"
+DMGAN_NETWORKS = ["--networks light --blocks 0", "--networks paper --blocks 1"]
 
 
 def test_the_text_encoder_is_a_bidirectional_lstm():
@@ -732,8 +733,9 @@ def test_the_text_encoder_is_a_bidirectional_lstm():
         torch.testing.assert_close(text.sentence[i], last.flatten())
 
 
-def test_a_batch_equals_its_captions_run_singly():
-    model, noise = build(dmgan, SMALL_DMGAN).eval(), normal(2, 3, 4)
+@pytest.mark.parametrize("flags", DMGAN_NETWORKS)
+def test_a_batch_equals_its_captions_run_singly(flags):
+    model, noise = build(dmgan, f"{SMALL_DMGAN} {flags}").eval(), normal(2, 3, 4)
     together = model.generator(model.text_encoder(TOKENS), *noise)
     for i, row in enumerate(TOKENS):
         alone = model.generator(model.text_encoder(row[row > 0][None]), *noise[:, i, None])
@@ -751,6 +753,46 @@ def test_the_generator_equals_its_plain_layers_with_their_gradients():
         sum(image.sin().mean() for image in images).backward()
         results.append([*images, *(weight.grad.flatten() for weight in net.parameters())])
     torch.testing.assert_close(*results)
+
+
+def test_the_light_image_layer_equals_nearest_then_convolution():
+    layer, x = dmgan.image_layer(5, light=True), normal(2, 5, 4, 4)
+    expected = nn.functional.conv2d(nn.Upsample(scale_factor=2)(x), layer.weight, padding=1)
+    assert expected.shape == (2, 3, 8, 8)
+    torch.testing.assert_close(layer(x), expected)
+
+
+@pytest.mark.parametrize("size", [32, 64, 128, 256])
+@pytest.mark.parametrize("blocks", [0, 2])
+@pytest.mark.parametrize("networks", ["light", "paper"])
+def test_each_stage_draws_its_size_and_has_a_judge(networks, blocks, size):
+    model = build(dmgan, f"{SMALL_DMGAN} --networks {networks} --blocks {blocks} --size {size}")
+    text = model.text_encoder(TOKENS)
+    images = model.generator(text, *normal(2, 3, 4)).images
+    assert [x.shape for x in images] == [(3, 3, size // n, size // n) for n in (4, 2, 1)]
+    for D, x in zip(model.discriminators.eval(), images, strict=True):
+        (alone, paired), (same, other) = D(x, text.sentence), D(x, -text.sentence)
+        assert alone.shape == paired.shape == (3,)
+        assert torch.equal(alone, same) and (paired != other).all()
+
+
+@pytest.mark.parametrize("size", [8, 16])
+def test_shift_gives_each_image_one_of_the_moves_within_an_eighth(size):
+    image, most = normal(3, size, size), size // 8
+    padded = nn.functional.pad(image, [most] * 4)
+    starts = range(2 * most + 1)
+    moves = torch.stack([padded[:, i : i + size, j : j + size] for i in starts for j in starts])
+    torch.manual_seed(0)
+    shifted = dmgan.shift(image.expand(300, -1, -1, -1))
+    equal = (shifted[:, None] == moves).flatten(2).all(dim=2)  # (images, moves)
+    assert equal.any(dim=1).all() and equal.any(dim=0).all()
+
+
+def test_the_light_discriminator_shifts_only_in_training():
+    torch.manual_seed(0)
+    D, twins = dmgan.LightDiscriminator(4, 2, 16), normal(1, 3, 16, 16).expand(8, -1, -1, -1)
+    assert D.features(twins).std(dim=0).max() > 0.01
+    assert D.eval().features(twins).std(dim=0).max() < 1e-5
 
 
 def gradients(*nets):
@@ -1031,9 +1073,10 @@ def test_the_classifier_keeps_shared_generators_apart(tmp_path):
     assert inside[0] < 0.3 and inside[0.02] > 0.7
 
 
-def test_the_dmgan_step_has_the_gradients_of_its_equations():
+@pytest.mark.parametrize("flags", DMGAN_NETWORKS)
+def test_the_dmgan_step_has_the_gradients_of_its_equations(flags):
     torch.manual_seed(0)
-    model = build(dmgan, SMALL_DMGAN).double().eval()  # so that each sample can be run alone
+    model = build(dmgan, f"{SMALL_DMGAN} {flags}").double().eval()  # so each sample can run alone
     plain, labels = copy.deepcopy(model), torch.arange(3)
     real, (z_1, z_2) = normal(3, 3, 32, 32).double().tanh(), normal(2, 3, 4, seed=1).double()
     text = dmgan.Text(*(part.detach() for part in model.text_encoder(TOKENS)))
@@ -1082,8 +1125,9 @@ def untrained_on(device, script, flags):
 
 
 @pytest.mark.parametrize("device", ["meta", *DEVICES])
-def test_dmgan_steps_stay_on_the_device(device):
-    run, data = untrained_on(device, dmgan, SMALL_DMGAN)
+@pytest.mark.parametrize("flags", DMGAN_NETWORKS)
+def test_dmgan_steps_stay_on_the_device(device, flags):
+    run, data = untrained_on(device, dmgan, f"{SMALL_DMGAN} {flags}")
     for stepper in (dmgan.pretrainer, dmgan.stepper):
         losses = stepper(run, data)()
         assert losses.shape == (5,) and losses.device.type == device
@@ -1159,8 +1203,9 @@ def test_cuda_graphs_equal_eager_steps(script, flags, preset):
 
 
 @needs_cuda
-def test_cuda_graphs_equal_eager_steps_on_new_batches():
-    results = eager_and_replayed(dmgan, SMALL_DMGAN, dmgan.stepper)
+@pytest.mark.parametrize("flags", DMGAN_NETWORKS)
+def test_cuda_graphs_equal_eager_steps_on_new_batches(flags):
+    results = eager_and_replayed(dmgan, f"{SMALL_DMGAN} {flags}", dmgan.stepper)
     torch.testing.assert_close(*results, rtol=0, atol=0)
     (eager, _), (replayed, _) = eager_and_replayed(dmgan, SMALL_DMGAN, dmgan.pretrainer)
     torch.testing.assert_close(eager, replayed, rtol=1e-3, atol=0)  # its rates are not exact
