@@ -208,6 +208,7 @@ class Generator(nn.Module):
     """Figure 1: a rough image from the sentence and z, refined twice with the words.
 
     Ours: a `light` one keeps its features at half of each image's size, and narrows as they grow.
+    It normalises each sample alone, since a batch of a few captions has noisy statistics.
     """
 
     def __init__(
@@ -221,11 +222,13 @@ class Generator(nn.Module):
             widths = [8 * width] * (ups - 1) + [6 * width]
             refined = [4 * width, 2 * width]
         self.condition = nn.Sequential(nn.Linear(text, 4 * noise), nn.GLU())
+        first = 32 * widths[0]
         self.stem = nn.Sequential(
-            nn.Linear(2 * noise, 32 * widths[0], bias=False), nn.BatchNorm1d(32 * widths[0]),
+            nn.Linear(2 * noise, first, bias=False),
+            nn.GroupNorm(1, first) if light else nn.BatchNorm1d(first),
             nn.GLU(), nn.Unflatten(1, (-1, 4, 4)),
         )  # fmt: skip
-        self.body = nn.Sequential(*(Up(a, b) for a, b in pairwise(widths)))
+        self.body = nn.Sequential(*(gated_up(a, b, light) for a, b in pairwise(widths)))
         self.to_image = image_layer(widths[-1], light)
         self.stages: Any = nn.ModuleList(
             Stage(text, a, b, blocks, light) for a, b in pairwise([widths[-1], *refined])
@@ -253,12 +256,18 @@ class Stage(nn.Module):
         super().__init__()
         self.memory = Memory(text, width)
         residuals = [Residual(2 * width) for _ in range(blocks)]
-        self.body = nn.Sequential(*residuals, Up(2 * width if blocks else width, outputs))
+        up = gated_up(2 * width if blocks else width, outputs, light)
+        self.body = nn.Sequential(*residuals, up)
         self.to_image = image_layer(outputs, light)
 
 
+def gated_up(inputs: int, outputs: int, light: bool) -> nn.Module:
+    norm = nn.GroupNorm(1, 2 * outputs) if light else nn.BatchNorm2d(2 * outputs)
+    return Up(inputs, 2 * outputs, norm, GLU())
+
+
 def image_layer(width: int, light: bool) -> nn.Module:
-    return Up(width, 3, gated=False) if light else nn.Conv2d(width, 3, 3, 1, 1, bias=False)
+    return Up(width, 3) if light else nn.Conv2d(width, 3, 3, 1, 1, bias=False)
 
 
 class Memory(nn.Module):
@@ -314,19 +323,18 @@ class Residual(nn.Module):
 
 
 class Up(nn.Module):
-    """Twice the size. Written plainly it is this, or if not `gated`, the first two layers alone:
+    """Twice the size, and then the layers `after`. Written plainly, it is
 
-        nn.Upsample(scale_factor=2), nn.Conv2d(inputs, 2 * outputs, 3, padding=1, bias=False),
-        nn.BatchNorm2d(2 * outputs), nn.GLU(dim=1)
+        nn.Upsample(scale_factor=2), nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), *after
 
     After doubling, a 3x3 window covers only 2x2 distinct pixels. Adding up the weights that meet
     the same pixel gives a 4x4 transposed convolution with the same output for 4/9 of the work.
     """
 
-    def __init__(self, inputs: int, outputs: int, gated: bool = True) -> None:
+    def __init__(self, inputs: int, outputs: int, *after: nn.Module) -> None:
         super().__init__()
-        self.weight = nn.Conv2d(inputs, 2 * outputs if gated else outputs, 3).weight
-        self.after = nn.Sequential(nn.BatchNorm2d(2 * outputs), GLU()) if gated else nn.Identity()
+        self.weight = nn.Conv2d(inputs, outputs, 3).weight
+        self.after = nn.Sequential(*after)
         sums = torch.tensor([[0.0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])  # along one axis
         self.sums = nn.Buffer(torch.kron(sums, sums), persistent=False)
 
@@ -448,20 +456,21 @@ class ImageEncoder(nn.Module):
 
 
 class LightDiscriminator(nn.Module):
-    """Ours: Discriminator for a third of the work. It meets the sentence in a dot product
-    (Miyato and Koyama 2018) rather than a convolution."""
+    """Ours: a cheaper Discriminator, whose last layer sees the whole image. It meets the sentence
+    in a dot product (Miyato and Koyama 2018) rather than a convolution."""
 
     def __init__(self, text: int, width: int, size: int, gain: float = 1) -> None:
         super().__init__()
         self.gain = gain
         widths = [width * 2 ** min(i, 3) for i in range(round(math.log2(size / 4)))]
-        self.trunk = nn.Sequential()
+        layers: list[nn.Module] = []
         for i, (a, b) in enumerate(pairwise([3, *widths])):  # to size / 2 - 1, and on down to 3x3
-            self.trunk.append(spectral_norm(nn.Conv2d(a, b, 3 if i else 4, 2)))
-            self.trunk.append(nn.LeakyReLU(0.1))
-        self.trunk.append(nn.Flatten())
-        self.alone = nn.Linear(9 * widths[-1], 1)
-        self.paired = nn.Linear(9 * widths[-1], text)
+            layers += [spectral_norm(nn.Conv2d(a, b, 3 if i else 4, 2)), nn.LeakyReLU(0.1)]
+        last = widths[-1]
+        layers += [nn.Flatten(), spectral_norm(nn.Linear(9 * last, last)), nn.LeakyReLU(0.1)]
+        self.trunk = nn.Sequential(*layers)
+        self.alone = nn.Linear(last, 1)
+        self.paired = nn.Linear(last, text)
 
     def features(self, images: Tensor) -> Tensor:
         images = shift(images) if self.training else images
@@ -486,7 +495,11 @@ def shift(images: Tensor) -> Tensor:
     return down @ images @ across.mT
 
 
-def initialise(G: Generator, discriminators: nn.Module) -> None:
+def initialise(G: Generator, discriminators: nn.Module, light: bool) -> None:
+    if light:  # Ours: torch's own weights, and the memories start by changing little
+        for stage in G.stages:
+            nn.init.constant_(stage.memory.response_gate.bias, -2)
+        return
     for weight in [*G.parameters(), *discriminators.parameters()]:
         if weight.ndim > 1:
             nn.init.orthogonal_(weight)
@@ -534,14 +547,14 @@ class Config:
 
     preset: str = flag("fast", "defaults for the other flags", words=("fast", "paper"))
     seed: int = flag(0, "of the run; with --sample or --evaluate, of the draw", (0, 2**32))
-    lambda_ms: float = flag(1.0, "weight of the mode-seeking loss; 0 is plain DM-GAN", (0.0, 1e3))
+    lambda_ms: float = flag(0.2, "weight of the mode-seeking loss; 0 is plain DM-GAN", (0.0, 1e3))
     lambda_kl: float = flag(1.0, "weight of the conditioning augmentation's loss", (0.0, 1e3))
     lambda_damsm: float = flag(0.02, "weight of the DAMSM loss", (0.0, 1e3))
     size: str = flag("64", "pixels a side at the last stage", words=("32", "64", "128", "256"))
     crop: float = flag(1.0, "share of an image's shorter side that is kept*", (0.5, 1.0))
     width: int = flag(16, "N, the generator's channels", (1, 128))
     width_d: int = flag(16, "the discriminators' base number of channels*", (1, 128))
-    blocks: int = flag(1, "residual blocks in each memory stage*", (0, 8))
+    blocks: int = flag(0, "residual blocks in each memory stage*", (0, 8))
     noise: int = flag(32, "size of z, and of the condition c*", (1, 1024))
     text_width: int = flag(32, "the LSTM's size in each direction: E / 2", (1, 512))
     embedding: int = flag(64, "size of a word's embedding*", (1, 1024))
@@ -549,27 +562,28 @@ class Config:
     damsm_words: int = flag(18, "the same in pre-training*", (1, 100))
     test_words: int = flag(25, "the same in evaluation*", (1, 100))
     damsm_steps: int = flag(1500, "pre-training; 36,800 is 200 epochs of CUB*", (1, 10**8))
-    steps: int | None = flag(16_000, "generator updates", (1, 10**8))
+    steps: int | None = flag(24_000, "generator updates", (1, 10**8))
     epochs: int | None = flag(None, "or this many passes over the images", (1, 10**4))
     batch_size: int = flag(8, "captions per step and rank; each is drawn twice", (2, 256))
-    lr: float = flag(2e-3, "the generator's learning rate", (0.0, 1e3))
-    lr_d: float = flag(2e-3, "the discriminators' learning rate", (0.0, 1e3))
+    lr: float = flag(2.5e-3, "the generator's learning rate", (0.0, 1e3))
+    lr_d: float = flag(1.5e-3, "the discriminators' learning rate", (0.0, 1e3))
     adam_beta1: float = flag(0.0, "Adam's momentum", (0.0, 0.9999))
     adam_beta2: float = flag(0.99, "Adam's memory of gradient sizes", (0.0, 0.9999))
     average: int = flag(400, "sample from G averaged over about this many steps*", (1, 10**6))
     # Ours
-    networks: str = flag("paper", "layers of G and D", words=("light", "paper"))
+    networks: str = flag("light", "layers of G and D", words=("light", "paper"))
     image_encoder: str = flag("small", "DAMSM's image network", words=("small", "inception"))
     precision: str = flag("auto", "auto is bfloat16 on a CPU with it", words=("auto", "float32"))
-    gain: float = flag(16.0, "multiplies the images that the discriminators see", (0.0, 1e3))
+    gain: float = flag(32.0, "multiplies the images that the discriminators see", (0.0, 1e3))
+    weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
     cooldown: float = flag(0.5, "last share of the run, over which the rates fall", (0.0, 1.0))
 
 
 PAPER = Config(  # section 3.2, on CUB
-    preset="paper", lambda_damsm=5.0, size="256", crop=64 / 76, width=64, width_d=32, blocks=2,
-    noise=100, text_width=128, embedding=300, damsm_steps=36_800, steps=None, epochs=600,
+    preset="paper", lambda_ms=1.0, lambda_damsm=5.0, size="256", crop=64 / 76, width=64, width_d=32,
+    blocks=2, noise=100, text_width=128, embedding=300, damsm_steps=36_800, steps=None, epochs=600,
     batch_size=5, lr=2e-4, lr_d=2e-4, adam_beta1=0.5, adam_beta2=0.999, average=1000,
-    image_encoder="inception", gain=1.0, cooldown=0.0,
+    networks="paper", image_encoder="inception", gain=1.0, weight_decay=0.0, cooldown=0.0,
 )  # fmt: skip
 ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, kind of data): other defaults
     ("paper", "coco"): {"lambda_damsm": 50.0, "blocks": 3, "batch_size": 8, "epochs": 120}
@@ -577,7 +591,7 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, kind of data): o
     ("fast", "shapes"): {"size": "32", "steps": 3000, "damsm_steps": 300, "width_d": 8}
     | {"lr": 0.015, "lr_d": 0.004, "lambda_damsm": 0.1, "average": 200, "gain": 4.0}
     | {"lambda_ms": 0.2, "noise": 24, "words": 4, "damsm_words": 4, "test_words": 4}
-    | {"precision": "float32"},
+    | {"networks": "paper", "blocks": 1, "weight_decay": 0.0, "precision": "float32"},
 }
 HELP_NOTES = "A * marks a value from DM-GAN's released code. The data changes these defaults:"
 HELP_NOTES += "".join(f"\n  {', '.join(case)}: {values}" for case, values in ADJUSTED.items())
@@ -981,7 +995,7 @@ def batches(run: "Run", data: Data, count: int, size: int, words: int) -> Callab
 
 NAME, FORMAT = "dmgan_ms", 1  # stamped on checkpoints
 # Settings that an older checkpoint lacks
-ADDED: dict[str, Any] = {"precision": "float32", "networks": "paper"}
+ADDED: dict[str, Any] = {"precision": "float32", "networks": "paper", "weight_decay": 0.0}
 LOGGED = ("discriminator", "generator", "kl", "damsm", "mode_seeking")  # what train_step returns
 RANKS = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1  # torchrun
 RANK = int(os.environ.get("RANK", 0)) if RANKS > 1 else 0
@@ -1063,7 +1077,7 @@ def new_run(
                 net = metrics.inception_layers(metrics.download(metrics.NETWORKS["torchvision"]))
             encoder = model.image_encoder
             load_in_order(nn.Sequential(encoder.early, encoder.late), net.state_dict())
-    initialise(model.generator, model.discriminators)
+    initialise(model.generator, model.discriminators, config.networks == "light")
     optimizers = make_optimizers(model.to(device), config)
     steps = count_steps(config, len(data.train))
     run = Run(config, data.source, model, optimizers, unused_folder(out), steps)
@@ -1082,12 +1096,14 @@ def count_steps(config: Config, samples: int) -> int:
 
 
 def make_optimizers(model: DMGAN, config: Config) -> list[Optimizer]:
-    adam = partial(torch.optim.Adam, betas=(config.adam_beta1, config.adam_beta2), fused=True)
+    betas = (config.adam_beta1, config.adam_beta2)
+    adam = partial(torch.optim.AdamW, betas=betas, weight_decay=config.weight_decay, fused=True)
     encoders = [*model.text_encoder.parameters(), *model.image_encoder.parameters()]
+    trained = [weight for weight in encoders if weight.requires_grad]
     return [
         adam(model.generator.parameters(), config.lr),
         adam(model.discriminators.parameters(), config.lr_d),
-        adam([weight for weight in encoders if weight.requires_grad], betas=(0.5, 0.999)),
+        adam(trained, betas=(0.5, 0.999), weight_decay=0),
     ]
 
 

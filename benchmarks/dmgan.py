@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.utils import save_image
 
 import dmgan_ms as dmgan
 from benchmarks.runner import FIGURES, Job, finish, print_row, timed
@@ -106,9 +107,12 @@ def print_birds(jobs: dict[float, Job]) -> None:
 
 def birds() -> None:
     print("{seconds:.0f} s, {memory:.2f} GB".format(**timed(BIRDS)))
-    print_birds({1: BIRDS})
-    print({phase: round(seconds) for phase, seconds in BIRDS.summary()["seconds"].items()})
     run = BIRDS.load()
+    print_birds({run.settings.lambda_ms: BIRDS})
+    print({phase: round(seconds) for phase, seconds in BIRDS.summary()["seconds"].items()})
+    torch.manual_seed(0)
+    sheet = torch.stack([*dmgan.generate(run.model, run.captions[:64])])
+    save_image(sheet / 255, FIGURES / "birds_unpicked.jpg", nrow=16, pad_value=1)
     run.out = FIGURES
     run.captions = [PROMPTS[1].format(color) for color in [*COLORS, "brown"]]
     dmgan.preview(run, "birds.png")
