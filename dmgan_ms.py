@@ -205,34 +205,20 @@ class Drawing(NamedTuple):
 
 
 class Generator(nn.Module):
-    """Figure 1: a rough image from the sentence and z, refined twice with the words.
+    """Figure 1: a rough image from the sentence and z, refined twice with the words."""
 
-    Ours: a `light` one keeps its features at half of each image's size, and narrows as they grow.
-    It normalises each sample alone, since a batch of a few captions has noisy statistics.
-    """
-
-    def __init__(
-        self, text: int, noise: int, width: int, blocks: int, size: int, light: bool = False
-    ) -> None:
+    def __init__(self, text: int, noise: int, width: int, blocks: int, size: int) -> None:
         super().__init__()
         ups = round(math.log2(size / 16))  # from 4x4 to size / 4, and from 16 N channels to N
         widths = [round(width * 16 ** (1 - i / ups)) for i in range(ups + 1)]
-        refined = [width, width]
-        if light:
-            widths = [8 * width] * (ups - 1) + [6 * width]
-            refined = [4 * width, 2 * width]
         self.condition = nn.Sequential(nn.Linear(text, 4 * noise), nn.GLU())
-        first = 32 * widths[0]
         self.stem = nn.Sequential(
-            nn.Linear(2 * noise, first, bias=False),
-            nn.GroupNorm(1, first) if light else nn.BatchNorm1d(first),
+            nn.Linear(2 * noise, 32 * widths[0], bias=False), nn.BatchNorm1d(32 * widths[0]),
             nn.GLU(), nn.Unflatten(1, (-1, 4, 4)),
         )  # fmt: skip
-        self.body = nn.Sequential(*(gated_up(a, b, light) for a, b in pairwise(widths)))
-        self.to_image = image_layer(widths[-1], light)
-        self.stages: Any = nn.ModuleList(
-            Stage(text, a, b, blocks, light) for a, b in pairwise([widths[-1], *refined])
-        )
+        self.body = nn.Sequential(*(gated_up(a, b) for a, b in pairwise(widths)))
+        self.to_image = nn.Conv2d(width, 3, 3, 1, 1, bias=False)
+        self.stages: Any = nn.ModuleList(Stage(text, width, blocks) for _ in range(2))
 
     def forward(self, text: Text, z: Tensor, epsilon: Tensor) -> Drawing:
         # Conditioning augmentation: c is drawn from a Gaussian around the sentence.
@@ -252,22 +238,12 @@ class Generator(nn.Module):
 class Stage(nn.Module):
     """Refinement: consult the memory, double the size, and show the result as an image."""
 
-    def __init__(self, text: int, width: int, outputs: int, blocks: int, light: bool) -> None:
+    def __init__(self, text: int, width: int, blocks: int) -> None:
         super().__init__()
         self.memory = Memory(text, width)
         residuals = [Residual(2 * width) for _ in range(blocks)]
-        up = gated_up(2 * width if blocks else width, outputs, light)
-        self.body = nn.Sequential(*residuals, up)
-        self.to_image = image_layer(outputs, light)
-
-
-def gated_up(inputs: int, outputs: int, light: bool) -> nn.Module:
-    norm = nn.GroupNorm(1, 2 * outputs) if light else nn.BatchNorm2d(2 * outputs)
-    return Up(inputs, 2 * outputs, norm, GLU())
-
-
-def image_layer(width: int, light: bool) -> nn.Module:
-    return Up(width, 3) if light else nn.Conv2d(width, 3, 3, 1, 1, bias=False)
+        self.body = nn.Sequential(*residuals, gated_up(2 * width if blocks else width, width))
+        self.to_image = nn.Conv2d(width, 3, 3, 1, 1, bias=False)
 
 
 class Memory(nn.Module):
@@ -320,6 +296,10 @@ class Residual(nn.Module):
             left, right = weight.chunk(2, dim=1)
             weight, skip = left + right, torch.cat([x, x], dim=1)
         return self.after(F.conv2d(x, weight, padding=1)).add_(skip)
+
+
+def gated_up(inputs: int, outputs: int, norm: Callable = nn.BatchNorm2d) -> nn.Module:
+    return Up(inputs, 2 * outputs, norm(2 * outputs), GLU())
 
 
 class Up(nn.Module):
@@ -455,6 +435,34 @@ class ImageEncoder(nn.Module):
 # ---- 3. Our extensions, and first weights --------------------------------------------------------
 
 
+class LightGenerator(nn.Module):
+    """Ours: a cheaper Generator. Its features have half of each image's size, and narrow as they
+    grow. It normalises each sample alone, rather than over a batch of a few captions."""
+
+    def __init__(self, text: int, noise: int, width: int, blocks: int, size: int) -> None:
+        super().__init__()
+        norm = partial(nn.GroupNorm, 1)
+        ups = round(math.log2(size / 32))  # from 4x4 to size / 8
+        widths = [8 * width] * ups + [6 * width]
+        self.condition = nn.Sequential(nn.Linear(text, 4 * noise), nn.GLU())
+        self.stem = nn.Sequential(
+            nn.Linear(2 * noise, 32 * widths[0], bias=False), norm(32 * widths[0]),
+            nn.GLU(), nn.Unflatten(1, (-1, 4, 4)),
+        )  # fmt: skip
+        self.body = nn.Sequential(*(gated_up(a, b, norm) for a, b in pairwise(widths)))
+        self.to_image = Up(6 * width, 3)
+        self.stages = nn.ModuleList()
+        for a, b in pairwise([6 * width, 4 * width, 2 * width]):
+            memory = Memory(text, a)
+            nn.init.constant_(memory.response_gate.bias, -2)  # at first it changes little
+            residuals = [Residual(2 * a) for _ in range(blocks)]
+            body = nn.Sequential(*residuals, gated_up(2 * a if blocks else a, b, norm))
+            stage = {"memory": memory, "body": body, "to_image": Up(b, 3)}
+            self.stages.append(nn.ModuleDict(stage))
+
+    forward = Generator.forward
+
+
 class LightDiscriminator(nn.Module):
     """Ours: a cheaper Discriminator, whose last layer sees the whole image. It meets the sentence
     in a dot product (Miyato and Koyama 2018) rather than a convolution."""
@@ -495,11 +503,7 @@ def shift(images: Tensor) -> Tensor:
     return down @ images @ across.mT
 
 
-def initialise(G: Generator, discriminators: nn.Module, light: bool) -> None:
-    if light:  # Ours: torch's own weights, and the memories start by changing little
-        for stage in G.stages:
-            nn.init.constant_(stage.memory.response_gate.bias, -2)
-        return
+def initialise(G: Any, discriminators: nn.Module) -> None:
     for weight in [*G.parameters(), *discriminators.parameters()]:
         if weight.ndim > 1:
             nn.init.orthogonal_(weight)
@@ -590,7 +594,7 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, kind of data): o
     | {"words": 12, "damsm_words": 15, "test_words": 20, "damsm_steps": 172_400},
     ("fast", "shapes"): {"size": "32", "steps": 3000, "damsm_steps": 300, "width_d": 8}
     | {"lr": 0.015, "lr_d": 0.004, "lambda_damsm": 0.1, "average": 200, "gain": 4.0}
-    | {"lambda_ms": 0.2, "noise": 24, "words": 4, "damsm_words": 4, "test_words": 4}
+    | {"noise": 24, "words": 4, "damsm_words": 4, "test_words": 4}
     | {"networks": "paper", "blocks": 1, "weight_decay": 0.0, "precision": "float32"},
 }
 HELP_NOTES = "A * marks a value from DM-GAN's released code. The data changes these defaults:"
@@ -1013,14 +1017,13 @@ class DMGAN(nn.Module):
         inception = metrics.inception_layers(None) if config.image_encoder == "inception" else None
         self.image_encoder = ImageEncoder(text, self.size, inception)
         light = config.networks == "light"
-        self.generator = Generator(
-            text, config.noise, config.width, config.blocks, self.size, light
-        )
+        G = LightGenerator if light else Generator
+        D = LightDiscriminator if light else Discriminator
+        self.generator = G(text, config.noise, config.width, config.blocks, self.size)
         self.average = copy.deepcopy(self.generator).requires_grad_(False)
-        kind = LightDiscriminator if light else Discriminator
         widths = [config.width_d, config.width_d, config.width_d * (2 if light else 1)]
         self.discriminators = nn.ModuleList(
-            kind(text, width, self.size // n, config.gain)
+            D(text, width, self.size // n, config.gain)
             for width, n in zip(widths, (4, 2, 1), strict=True)
         )
         for net in (self.text_encoder, self.image_encoder, self.average):
@@ -1031,7 +1034,7 @@ class DMGAN(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(self.generator.parameters()).device
+        return self.generator.to_image.weight.device
 
 
 @dataclass
@@ -1077,7 +1080,8 @@ def new_run(
                 net = metrics.inception_layers(metrics.download(metrics.NETWORKS["torchvision"]))
             encoder = model.image_encoder
             load_in_order(nn.Sequential(encoder.early, encoder.late), net.state_dict())
-    initialise(model.generator, model.discriminators, config.networks == "light")
+    if config.networks == "paper":
+        initialise(model.generator, model.discriminators)
     optimizers = make_optimizers(model.to(device), config)
     steps = count_steps(config, len(data.train))
     run = Run(config, data.source, model, optimizers, unused_folder(out), steps)

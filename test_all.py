@@ -755,8 +755,8 @@ def test_the_generator_equals_its_plain_layers_with_their_gradients():
     torch.testing.assert_close(*results)
 
 
-def test_the_light_image_layer_equals_nearest_then_convolution():
-    layer, x = dmgan.image_layer(5, light=True), normal(2, 5, 4, 4)
+def test_dmgans_up_equals_nearest_then_convolution():
+    layer, x = dmgan.Up(5, 3), normal(2, 5, 4, 4)
     expected = nn.functional.conv2d(nn.Upsample(scale_factor=2)(x), layer.weight, padding=1)
     assert expected.shape == (2, 3, 8, 8)
     torch.testing.assert_close(layer(x), expected)
