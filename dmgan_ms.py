@@ -6,7 +6,7 @@ penalise the generator when the two pictures are alike (Eq. 5). The paper leaves
 DM-GAN (Zhu et al. 2019) and AttnGAN (Xu et al. 2018); we follow what their released code computes.
 
     python dmgan_ms.py                                       coloured shapes, minutes on a CPU
-    python dmgan_ms.py --data birds --lambda-ms 1.5          CUB, COCO or your own captions
+    python dmgan_ms.py --data birds                          CUB, COCO or your own captions
     python dmgan_ms.py --data birds --preset paper           section 3.2 as printed
     python dmgan_ms.py --sample 16 --prompt "a small red bird" --out runs/NAME
     torchrun --nproc-per-node 4 dmgan_ms.py --data birds     several GPUs
@@ -460,7 +460,7 @@ class LightGenerator(nn.Module):
             stage = {"memory": memory, "body": body, "to_image": Up(b, 3)}
             self.stages.append(nn.ModuleDict(stage))
 
-    forward = Generator.forward
+    forward = Generator.forward  # the same three stages, through these layers
 
 
 class LightDiscriminator(nn.Module):
@@ -490,7 +490,7 @@ class LightDiscriminator(nn.Module):
     def matches(self, features: Tensor, sentences: Tensor) -> Tensor:
         return self.is_real(features) + (self.paired(features) * sentences).sum(dim=1)
 
-    forward = Discriminator.forward
+    forward = Discriminator.forward  # both logits, from the three methods above
 
 
 def shift(images: Tensor) -> Tensor:
@@ -499,7 +499,8 @@ def shift(images: Tensor) -> Tensor:
     count, _, size, _ = images.shape
     places = torch.arange(size, device=images.device)
     moves = torch.randint(-size // 8, size // 8 + 1, (2, count, 1, 1, 1), device=images.device)
-    down, across = (places[:, None] + moves == places).to(images.dtype)  # 1 where i reads j
+    sources = places[:, None] + moves  # (2, B, 1, size, 1), the row or column that each one reads
+    down, across = (sources == places).to(images.dtype)  # (B, 1, size, size), 1 where i reads j
     return down @ images @ across.mT
 
 
@@ -1021,7 +1022,9 @@ class DMGAN(nn.Module):
         D = LightDiscriminator if light else Discriminator
         self.generator = G(text, config.noise, config.width, config.blocks, self.size)
         self.average = copy.deepcopy(self.generator).requires_grad_(False)
-        widths = [config.width_d, config.width_d, config.width_d * (2 if light else 1)]
+        widths = [config.width_d] * 3
+        if light:
+            widths[-1] *= 2  # the judge of the final image
         self.discriminators = nn.ModuleList(
             D(text, width, self.size // n, config.gain)
             for width, n in zip(widths, (4, 2, 1), strict=True)
