@@ -18,13 +18,13 @@ from benchmarks.lessons import DIGITS
 from benchmarks.runner import FIGURES, Job, finish, least_inside, mean_and_spread, print_row, timed
 
 TABLE_1 = {  # the steps give each row about the same time on the CPU of docs/mnist.md
-    "Plain GAN": "--generators 1 --steps 2000",
-    "MGO-GAN": "--guide orthogonal --steps 1600",
-    "MSSGAN": "--generators 2 --steps 2000",
-    "BEGANv3": "--loss beganv3 --generators 1 --steps 2000",
-    "MSSGAN + BEGAN": "--loss began --generators 5 --steps 2400",
-    "WGAN-GP": "--loss wgan-gp --generators 1 --steps 1100",
-    "MSSGAN + WGAN-GP": "--loss wgan-gp --generators 5 --steps 1000",
+    "Plain GAN": "--generators 1 --steps 5000",
+    "MGO-GAN": "--guide orthogonal --steps 4000",
+    "MSSGAN": "--generators 2 --steps 5000",
+    "BEGANv3": "--loss beganv3 --generators 1 --steps 5000",
+    "MSSGAN + BEGAN": "--loss began --generators 5 --steps 6000",
+    "WGAN-GP": "--loss wgan-gp --generators 1 --steps 2750",
+    "MSSGAN + WGAN-GP": "--loss wgan-gp --generators 5 --steps 2500",
 }
 ABLATIONS = [
     "--generators 2",
@@ -32,6 +32,7 @@ ABLATIONS = [
     "--generators 5",
     "--generators 10",
     "--beta 0",
+    "--slack 0",
     "--mixture uniform",
     "--networks paper",
     "--noise 100",
@@ -108,7 +109,7 @@ def table(rows: dict[str, list[Job]]) -> None:
 
 
 def table1() -> None:
-    rows = {name: jobs(f"{flags} --slack 0") for name, flags in TABLE_1.items()}
+    rows = {name: jobs(flags) for name, flags in TABLE_1.items()}
     table(rows)
     draw_rows({name: row[0] for name, row in rows.items()}, FIGURES)
 
@@ -134,7 +135,7 @@ def draw_rows(rows: dict[str, Job], folder: Path) -> None:
 
 
 def ablations() -> None:
-    table({f"`{flags}`": jobs(f"{flags} --slack 0 --steps 1200", seeds=1) for flags in ABLATIONS})
+    table({f"`{flags}`": jobs(f"{flags} --steps 5000", seeds=2) for flags in ABLATIONS})
 
 
 if __name__ == "__main__":
