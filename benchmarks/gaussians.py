@@ -107,8 +107,8 @@ def skewed() -> None:
     rng, modes, shares = np.random.RandomState(0), gaussians.MODES["ring"], np.geomspace(30, 1, 8)
     chosen = rng.choice(8, 500_000, p=shares / shares.sum())
     path = save_points("skewed.npy", rng.normal(modes[chosen], gaussians.SIGMA))
-    rows = {f: jobs(f"--data {path} --slack 0 {f}") for f in ("", "--generators 1")}
-    rows["--mixture uniform"] = jobs(f"--data {path} --slack 0 --mixture uniform", seeds=2)
+    rows = {f: jobs(f"--data {path} {f}") for f in ("", "--generators 1")}
+    rows["--mixture uniform"] = jobs(f"--data {path} --mixture uniform", seeds=2)
     finish(job for row in rows.values() for job in row)
     for flags, row in rows.items():
         scores = []
@@ -123,10 +123,10 @@ if __name__ == "__main__":
     parts = {
         "default": default,
         "paper": paper,
-        "baselines": lambda: table([f"{flags} --slack 0" for flags in BASELINES]),
+        "baselines": lambda: table(BASELINES),
         "borders": borders,
         "lesson": lambda: table([f"{POINTS} --beta 0", POINTS]),
-        "ablations": lambda: table([f"{flags} --slack 0" for flags in ABLATIONS], seeds=2),
+        "ablations": lambda: table(ABLATIONS, seeds=2),
         "skewed": skewed,
     }
     for part in sys.argv[1:] or parts:
