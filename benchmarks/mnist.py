@@ -1,6 +1,6 @@
 """The tables and figures of docs/mnist.md.
 
-python -m benchmarks.mnist [default] [many] [paper] [lesson] [table1] [ablations]
+python -m benchmarks.mnist [default] [many] [paper] [lesson] [table1] [ablations] [close]
 """
 
 import shutil
@@ -138,6 +138,12 @@ def ablations() -> None:
     table({f"`{flags}`": jobs(f"{flags} --steps 5000", seeds=2) for flags in ABLATIONS})
 
 
+def close() -> None:
+    """The ablations that short runs cannot decide, at full length."""
+    changes = ["--generators 2", "--weight-decay 0", "--mixture uniform", "--slack 0"]
+    table({f"`{flags}`": jobs(flags) for flags in changes})
+
+
 if __name__ == "__main__":
     parts = {
         "default": default,
@@ -146,6 +152,7 @@ if __name__ == "__main__":
         "lesson": lesson,
         "table1": table1,
         "ablations": ablations,
+        "close": close,
     }
     for part in sys.argv[1:] or parts:
         parts[part]()
