@@ -20,6 +20,7 @@ from torch import Tensor
 SAMPLE = 2048  # points that the restarts see, or 32 per cluster if that is more
 CHUNK = 2**19  # values in a temporary: it stays in cache, and memory never grows as N x K
 TOLERANCE = 1e-4  # Lloyd stops once a round gains less than this share of the inertia
+ROUGH = 1e-2  # the same, for starts that are only compared with each other
 MAX_ROUNDS = 300
 MANY = 64  # clusters, from which a round is dear, and a start's luck evens out over them
 AXES = 48  # the most principal axes that stand in for the features
@@ -51,7 +52,8 @@ def nearest(points: Tensor, centers: Tensor) -> Tensor:
     u = centers - origin
     bias = u.square().sum(dim=1) + 2 * u @ origin
     parts = points.split(max(1, CHUNK // len(centers)))
-    return torch.cat([torch.addmm(bias, x, u.T, alpha=-2).argmin(dim=1) for x in parts])
+    scores = (torch.addmm(bias, x, u.T, alpha=-2) for x in parts)
+    return torch.cat([part.min(dim=1).indices for part in scores])  # argmin is slower on a CPU
 
 
 def squared_errors(points: Tensor, centers: Tensor, labels: Tensor) -> Tensor:
@@ -86,7 +88,7 @@ def plus_plus(points: Tensor, weights: Tensor, k: int, rng: torch.Generator) -> 
     return points[torch.stack(chosen)]
 
 
-def lloyd(points: Tensor, weights: Tensor, centers: Tensor) -> Clustering:
+def lloyd(points: Tensor, weights: Tensor, centers: Tensor, rough: bool = False) -> Clustering:
     """Move each centre to the mean of its points, assign the points again, and repeat."""
 
     def pull(rows: Tensor, owners: Tensor) -> Tensor:
@@ -100,7 +102,7 @@ def lloyd(points: Tensor, weights: Tensor, centers: Tensor) -> Clustering:
     clusters = torch.arange(len(centers), device=points.device)
     labels = nearest(points, centers)
     tolerance = TOLERANCE if len(centers) < MANY else 10 * TOLERANCE
-    enough = tolerance * (squared_errors(points, centers, labels) @ weights)
+    enough = (ROUGH if rough else tolerance) * (squared_errors(points, centers, labels) @ weights)
     force = pull(torch.arange(len(points), device=points.device), labels)
     for _ in range(MAX_ROUNDS):
         mass = labels.bincount(weights, minlength=len(centers)).to(points.dtype)[:, None]
@@ -170,9 +172,11 @@ def kmeans(points: Tensor, k: int, seed: int = 0, restarts: int | None = None) -
     if sample_saves_little and min(points.shape) > 4 * axes:  # so save on the features
         flattened = kmeans(points @ principal_axes(sample, axes, rng), k, seed, restarts)
         return lloyd(points, ones, means(points, flattened.labels, k))
-    tries = [lloyd(sample, weights, plus_plus(sample, weights, k, rng)) for _ in range(restarts)]
+    starts = [plus_plus(sample, weights, k, rng) for _ in range(restarts)]
+    # With few points, the starts would be most of the work and refining their winner is cheap.
+    tries = [lloyd(sample, weights, start, rough=sample is points) for start in starts]
     best = min(tries, key=lambda result: result.inertia)
-    return best if sample is points else lloyd(points, ones, best.centers)
+    return lloyd(points, ones, best.centers)
 
 
 def check_labels(labels: Any, points: Tensor) -> Tensor:

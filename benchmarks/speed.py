@@ -58,16 +58,17 @@ def faiss_inertia(points: torch.Tensor, k: int, seed: int) -> float:
 
 def time_kmeans() -> None:
     digits = mssgan_mnist.pixels(mssgan_mnist.load_data(None, "cpu").x).flatten(1)
-    cases = [("MNIST", digits, k) for k in (2, 5, 10, 100)]
-    cases += [("MNIST, 2,000 digits", digits[:2000], 5)]
+    cases = [("MNIST", digits, k) for k in (2, 5, 10, 100, 2000)]
+    cases += [("MNIST, 2,000 digits", digits[-2000:], k) for k in (3, 8)]
     cases += [("grid, 500,000 points", mssgan_gaussians.load_data(Path("grid"), "cpu").x, 25)]
     print("| Data | k | Ours | scikit-learn | faiss | Inertia vs scikit-learn | vs faiss |")
     for name, points, k in cases:
         peers = (our_inertia, sklearn_inertia, faiss_inertia)
-        (ours, *others), inertias = race([partial(f, points, k) for f in peers], rounds=3)
-        cells = [f"{seconds:.2f} s ({seconds / ours:.1f}x)" for seconds in others]
+        rounds = 15 if len(points) <= 2000 else 3 if k < 2000 else 1  # a round takes 1 s to minutes
+        (ours, *others), inertias = race([partial(f, points, k) for f in peers], rounds)
+        cells = [f"{seconds:.3g} s ({seconds / ours:.1f}x)" for seconds in others]
         cells += [f"{sum(inertias[0]) / sum(peer) - 1:+.2%}" for peer in inertias[1:]]
-        print(f"| {name} | {k} | {ours:.2f} s | {' | '.join(cells)} |", flush=True)
+        print(f"| {name} | {k} | {ours:.3g} s | {' | '.join(cells)} |", flush=True)
 
 
 def sqrtm_distance(a: np.ndarray, b: np.ndarray) -> float:
