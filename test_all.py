@@ -128,6 +128,12 @@ def random_inception(inception_weights, monkeypatch):
 
 
 @pytest.fixture
+def unrendered(monkeypatch):
+    """Figures are built but saved empty, which saves time."""
+    monkeypatch.setattr(mnist.Figure, "savefig", lambda *_, **__: None)
+
+
+@pytest.fixture
 def unscored(monkeypatch):
     """Runs stop after training, which saves time."""
     for script in SCRIPTS:
@@ -1369,6 +1375,7 @@ def test_bad_points_are_refused(points, tmp_path):
     assert "a.npy as --data" in refusal(gaussians, "--data", tmp_path / "a.npy")
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_without_a_network_the_bundled_digits_are_used_and_named(tmp_path, monkeypatch, capsys):
     def offline(*args, **kwargs):
         raise RuntimeError("Error downloading")
@@ -1376,7 +1383,6 @@ def test_without_a_network_the_bundled_digits_are_used_and_named(tmp_path, monke
     sample = mnist.sample
     monkeypatch.setattr(mnist, "sample", lambda model, _, seed: sample(model, 5000, seed))
     monkeypatch.setattr(mnist, "MNIST", offline)
-    monkeypatch.setattr(mnist, "preview", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     assert "missing as --data" in refusal(mnist, "--data", "missing")
     mnist.main(["--steps", "500", "--device", "cpu"])
@@ -1397,6 +1403,7 @@ def test_the_download_is_used(tmp_path, monkeypatch):
     assert len(data.x) == 100 and data.source.name == "MNIST/raw"
 
 
+@pytest.mark.usefixtures("unrendered")
 @pytest.mark.parametrize(("scale", "offset"), [(1e-3, 1e9), ((1e6, 1e-6), 0)])
 def test_points_at_any_scale_are_learned(scale, offset, tmp_path):
     clusters = np.array([[0, 0], [0, 0], [0, 0], [6, 6]]).repeat(500, axis=0)
@@ -1783,11 +1790,16 @@ class Project:
         return out
 
 
+@functools.cache  # pytest would train it again whenever its tests are not adjacent
+def finished_project(script, folders):
+    project = Project(script, folders.mktemp("data"))
+    project.finished = project.train(folders.mktemp("run"), "--steps", project.steps)
+    return project
+
+
 @pytest.fixture(scope="module", params=SCRIPTS, ids=lambda script: script.NAME)
 def project(request, tmp_path_factory):
-    project = Project(request.param, tmp_path_factory.mktemp("data"))
-    project.finished = project.train(tmp_path_factory.mktemp("run"), "--steps", project.steps)
-    return project
+    return finished_project(request.param, tmp_path_factory)
 
 
 def checkpoint(out):
@@ -1909,7 +1921,7 @@ def test_a_run_moves_between_cuda_and_the_cpu(project, devices, tmp_path, monkey
 
 
 @pytest.fixture(params=["cuda", "mps"])
-def simulated(request, monkeypatch):
+def simulated(request, monkeypatch, unrendered):
     """The name of a device whose rules the CPU keeps, with a cheap stand-in for Inception."""
 
     def layers(_):
@@ -1917,7 +1929,6 @@ def simulated(request, monkeypatch):
         net.Conv2d_1a_3x3 = nn.Sequential(OrderedDict(conv=nn.Conv2d(3, 8, 2), flat=nn.Flatten()))
         return net.requires_grad_(False)
 
-    monkeypatch.setattr(mnist.Figure, "savefig", lambda *_, **__: None)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(metrics, "download", lambda _: {})
     monkeypatch.setattr(metrics, "inception_layers", layers)
@@ -2009,6 +2020,7 @@ def test_sampling_needs_no_data_and_follows_the_seed(project, tmp_path):
     assert (tmp_path / "samples.png").exists()
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_evaluate_repeats_the_scores_from_moved_data(project, tmp_path):
     shutil.copy(project.finished / "checkpoint.pt", tmp_path)
     project.save_data(moved := tmp_path / project.data.name)
@@ -2029,6 +2041,7 @@ RELEASED = {  # the runs in test_fixtures/format1*.zip: each one's script and da
 }
 
 
+@pytest.mark.usefixtures("unrendered")
 @pytest.mark.parametrize("name", RELEASED)
 def test_runs_of_format_1_sample_and_resume(name, tmp_path):
     for archive in (ROOT / "test_fixtures").glob("format1*.zip"):
@@ -2105,6 +2118,7 @@ def test_a_folder_has_one_writer(project, tmp_path, monkeypatch):
     assert "another process" in refusals[0]
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_earlier_scores_survive(project, tmp_path):
     for name in ("checkpoint.pt", "metrics.json"):
         shutil.copy(project.finished / name, tmp_path)
@@ -2215,6 +2229,7 @@ def test_odd_sizes_work(script, flags, tmp_path, monkeypatch):
     assert (tmp_path / "choice_of_k.png").exists() == ("auto" in flags)
 
 
+@pytest.mark.usefixtures("unrendered")
 @pytest.mark.parametrize("flags", ROWS[1:])
 def test_table_1_rows_resume_on_colour_without_labels(
     flags, tmp_path, monkeypatch, capsys, request
@@ -2335,7 +2350,7 @@ def test_two_ranks_under_torchrun(script, tmp_path):
     torch.testing.assert_close(whole, cut, rtol=0, atol=0)
 
 
-@pytest.mark.usefixtures("random_inception")
+@pytest.mark.usefixtures("random_inception", "unrendered")
 @pytest.mark.parametrize("project", [celeba, dmgan], indirect=True, ids=lambda script: script.NAME)
 def test_scores_name_their_network(project, tmp_path, monkeypatch):
     def features(net, images):  # Inception itself is tested above
@@ -2624,10 +2639,10 @@ def test_the_mode_seeking_example_finds_the_modes(tmp_path, monkeypatch):
     assert found[0] <= 4 and found[1] >= 7
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_python_page_runs_from_top_to_bottom(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(mnist, "download_mnist", lambda: Project(mnist, tmp_path).data)
-    monkeypatch.setattr(mnist, "preview", lambda *_: None)
     Project(mnist, tmp_path).train("runs/digits", "--steps", 2)
     page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), shown := {})
