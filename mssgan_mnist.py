@@ -552,7 +552,7 @@ class Config:
     networks: str = flag("fast", "layers of G and D", words=("fast", "paper", *SHARED))
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
     fakes: str = flag("reused", "G learns on D's batch, or a new one", words=("reused", "fresh"))
-    weight_decay: float = flag(0.03, "as in AdamW", (0.0, 10.0))
+    weight_decay: float = flag(0.0, "as in AdamW; 0.03 helps short runs", (0.0, 10.0))
     slack: float = flag(0.2, "share of its samples that may stray before C fines a G", (0.0, 1.0))
     cooldown: float = flag(0.8, "last share of the run, over which the rates fall", (0.0, 1.0))
     penalty: float = flag(1.0, "weight of D's gradient penalty", (0.0, 1e3))
@@ -563,7 +563,7 @@ class Config:
 PAPER = Config(  # section 3.1
     preset="paper", beta=0.01, steps=None, epochs=200, guide_steps=12_700,
     lr=1e-3, lr_d=1e-3, adam_beta1=0.5, adam_beta2=0.999, began_gamma=0.5, began_rate=0.001,
-    networks="paper", mixture="uniform", fakes="fresh", weight_decay=0.0, cooldown=0.0,
+    networks="paper", mixture="uniform", fakes="fresh", cooldown=0.0,
     slack=0.0, penalty=0.0, penalty_every=1, average=0.0,
 )  # fmt: skip
 MANY: dict[str, Any] = {"networks": "shared", "generators": 1000, "noise": 48, "penalty": 0.25}
@@ -573,11 +573,12 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): 
     ("paper", "beganv3"): {"generators": 1, "lr": 1e-4, "lr_d": 1e-4},
     ("paper", "orthogonal"): {"beta": 1.0},
     ("fast", "wgan-gp"): {"beta": 0.2, "batch_size": 32, "lr": 8e-3, "lr_d": 4e-3}
-    | {"penalty": 2.0, "penalty_every": 1, "d_steps": 3},
+    | {"penalty": 2.0, "penalty_every": 1, "d_steps": 3, "weight_decay": 0.03},
     # Without the penalty and a gamma above 1, BEGAN collapses onto the easiest digit, 1.
-    ("fast", "began"): {"batch_size": 32, "penalty": 2.0},
+    ("fast", "began"): {"batch_size": 32, "penalty": 2.0, "weight_decay": 0.03},
     # At D's usual rate, exp(log_variance) can leap by thousands in one step and wreck the run.
-    ("fast", "beganv3"): {"batch_size": 32, "penalty": 2.0, "began_gamma": 1.2, "lr_d": 1e-3},
+    ("fast", "beganv3"): {"batch_size": 32, "penalty": 2.0, "began_gamma": 1.2, "lr_d": 1e-3}
+    | {"weight_decay": 0.03},
     ("fast", "orthogonal"): {"mixture": "uniform"},
 }
 HELP_NOTES = "A * marks what the paper leaves open. --preset many is fast, but for"

@@ -17,6 +17,7 @@ import mssgan_mnist as mnist
 from benchmarks.lessons import DIGITS
 from benchmarks.runner import FIGURES, Job, finish, least_inside, mean_and_spread, print_row, timed
 
+SHORT = "--weight-decay 0.03"  # for Table 1 and the ablations, as it helps short runs
 TABLE_1 = {  # the steps give each row about the same time on the CPU of docs/mnist.md
     "Plain GAN": "--generators 1 --steps 5000",
     "MGO-GAN": "--guide orthogonal --steps 4000",
@@ -109,7 +110,7 @@ def table(rows: dict[str, list[Job]]) -> None:
 
 
 def table1() -> None:
-    rows = {name: jobs(flags) for name, flags in TABLE_1.items()}
+    rows = {name: jobs(f"{SHORT} {flags}") for name, flags in TABLE_1.items()}
     table(rows)
     draw_rows({name: row[0] for name, row in rows.items()}, FIGURES)
 
@@ -135,13 +136,30 @@ def draw_rows(rows: dict[str, Job], folder: Path) -> None:
 
 
 def ablations() -> None:
-    table({f"`{flags}`": jobs(f"{flags} --steps 5000", seeds=2) for flags in ABLATIONS})
+    table({f"`{flags}`": jobs(f"{SHORT} {flags} --steps 5000", seeds=2) for flags in ABLATIONS})
+
+
+def border_share(job: Job, real: Tensor) -> float:
+    """The share of samples in the band around the border that holds a tenth of the real images."""
+    model = job.load().model
+    first, second = model.centers
+
+    def distances(images: Tensor) -> Tensor:  # up to a factor
+        return ((mnist.as_points(model, images) - (first + second) / 2) @ (first - second)).abs()
+
+    fake, _ = mnist.sample(model, 50_000, job.seed)
+    return float((distances(fake) < distances(real).quantile(0.1)).float().mean())
 
 
 def close() -> None:
     """The ablations that short runs cannot decide, at full length."""
-    changes = ["--generators 2", "--weight-decay 0", "--mixture uniform", "--slack 0"]
-    table({f"`{flags}`": jobs(flags) for flags in changes})
+    changes = ["--generators 2", "--weight-decay 0.03", "--mixture uniform", "--slack 0"]
+    rows = {f"`{flags}`": jobs(flags) for flags in changes}
+    table(rows)
+    real = mnist.load_data(None, "cpu").x
+    for name, row in rows.items():
+        shares = [100 * border_share(job, real) for job in row]
+        print_row(name, f"{mean_and_spread(shares)}% at the border")
 
 
 if __name__ == "__main__":
