@@ -22,7 +22,7 @@ from benchmarks.runner import FOLDER, Job, finish, print_row
 SAMPLES = 50_000
 RARE = [0, 4, 8]
 STACKED = f"--data {FOLDER}/stacked.npz --preset many --networks covering --width 64 --noise 96"
-STACKED += " --penalty 3 --beta 0.005 --steps 10000"
+STACKED += " --penalty 3 --beta 0.005 --weight-decay 0.03 --steps 10000"
 STACKED_JOBS = [Job(mnist.NAME, f"{STACKED} --generators 2000", seed) for seed in range(3)]
 CHANGES = ["--generators 1", "--generators 2000 --networks shared"]
 CHANGED_JOBS = [Job(mnist.NAME, f"{STACKED} {change}", seed=0) for change in CHANGES]
