@@ -1060,7 +1060,7 @@ def test_the_shared_classifier_is_k_means_own_rule(device, tmp_path):
     assert model.mixture.tolist() == approx(np.bincount(nearest) / len(x), abs=1e-3)
     G = model.average
     stretch = torch.pdist(G.centers) / torch.pdist(model.centers)
-    assert stretch.min() == approx(stretch.max().item(), rel=1e-3) and stretch.min() > 0
+    assert stretch.min().item() == approx(stretch.max().item(), rel=1e-3) and stretch.min() > 0
     offsets = (x.flatten(1) - model.centers[nearest]) @ model.guide[1].weight.T
     torch.testing.assert_close(G.spread, stretch[0] * offsets.std(dim=0), rtol=0.01, atol=0)
 
@@ -1791,15 +1791,16 @@ class Project:
 
 
 @functools.cache  # pytest would train it again whenever its tests are not adjacent
-def finished_project(script, folders):
-    project = Project(script, folders.mktemp("data"))
-    project.finished = project.train(folders.mktemp("run"), "--steps", project.steps)
+def finished_project(script, base):
+    (folder := base / script.NAME / "data").mkdir(parents=True)
+    project = Project(script, folder)
+    project.finished = project.train(folder.with_name("run"), "--steps", project.steps)
     return project
 
 
 @pytest.fixture(scope="module", params=SCRIPTS, ids=lambda script: script.NAME)
 def project(request, tmp_path_factory):
-    return finished_project(request.param, tmp_path_factory)
+    return finished_project(request.param, tmp_path_factory.getbasetemp())
 
 
 def checkpoint(out):
