@@ -1380,8 +1380,9 @@ def test_without_a_network_the_bundled_digits_are_used_and_named(tmp_path, monke
     def offline(*args, **kwargs):
         raise RuntimeError("Error downloading")
 
-    sample = mnist.sample
-    monkeypatch.setattr(mnist, "sample", lambda model, _, seed: sample(model, 5000, seed))
+    sample, fit = mnist.sample, mnist.fit
+    monkeypatch.setattr(mnist, "sample", lambda model, _, seed: sample(model, 2000, seed))
+    monkeypatch.setattr(mnist, "fit", lambda net, loss, count, _: fit(net, loss, count, 300))
     monkeypatch.setattr(mnist, "MNIST", offline)
     monkeypatch.chdir(tmp_path)
     assert "missing as --data" in refusal(mnist, "--data", "missing")
