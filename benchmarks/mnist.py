@@ -80,7 +80,7 @@ def default() -> None:
 
 
 def many() -> None:
-    table({"`many`": jobs("--preset many"), "`fast`": jobs("--generators 2")})
+    table({"`many`": jobs("--preset many")})
 
 
 def paper() -> None:

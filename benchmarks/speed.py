@@ -58,9 +58,10 @@ def faiss_inertia(points: torch.Tensor, k: int, seed: int) -> float:
 
 def time_kmeans() -> None:
     digits = mssgan_mnist.pixels(mssgan_mnist.load_data(None, "cpu").x).flatten(1)
-    cases = [("MNIST", digits, k) for k in (2, 5, 10, 100, 2000)]
+    cases = [("MNIST", digits, k) for k in (2, 5, 10, 100)]
     cases += [("MNIST, 2,000 digits", digits[-2000:], k) for k in (3, 8)]
     cases += [("grid, 500,000 points", mssgan_gaussians.load_data(Path("grid"), "cpu").x, 25)]
+    cases += [("MNIST", digits, 2000)]
     print("| Data | k | Ours | scikit-learn | faiss | Inertia vs scikit-learn | vs faiss |")
     for name, points, k in cases:
         peers = (our_inertia, sklearn_inertia, faiss_inertia)
