@@ -1873,7 +1873,8 @@ def test_a_stopped_run_resumes_bit_for_bit(project, stop, tmp_path):
     every = project.steps // 4 - 1
     cut = 3 * every + 1
     child = (
-        f"import os, {name} as script; set_rates = script.set_rates\n"
+        f"import os, signal, {name} as script; set_rates = script.set_rates\n"
+        f"signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"  # the tests may run under nohup
         f"def signalled(run):\n"
         f"    if run.step == {cut}: os.kill(os.getpid(), {int(stop)})\n"
         f"    set_rates(run)\n"
