@@ -102,7 +102,9 @@ def lloyd(points: Tensor, weights: Tensor, centers: Tensor, rough: bool = False)
     clusters = torch.arange(len(centers), device=points.device)
     labels = nearest(points, centers)
     tolerance = TOLERANCE if len(centers) < MANY else 10 * TOLERANCE
-    enough = (ROUGH if rough else tolerance) * (squared_errors(points, centers, labels) @ weights)
+    if rough:
+        tolerance = ROUGH
+    enough = tolerance * (squared_errors(points, centers, labels) @ weights)
     force = pull(torch.arange(len(points), device=points.device), labels)
     for _ in range(MAX_ROUNDS):
         mass = labels.bincount(weights, minlength=len(centers)).to(points.dtype)[:, None]

@@ -572,6 +572,7 @@ ADJUSTED: dict[tuple[str, str], dict[str, Any]] = {  # (preset, loss or guide): 
     ("paper", "began"): {"generators": 5, "beta": 1e-4, "lr": 1e-4, "lr_d": 1e-4},
     ("paper", "beganv3"): {"generators": 1, "lr": 1e-4, "lr_d": 1e-4},
     ("paper", "orthogonal"): {"beta": 1.0},
+    # These three losses were tuned with weight decay.
     ("fast", "wgan-gp"): {"beta": 0.2, "batch_size": 32, "lr": 8e-3, "lr_d": 4e-3}
     | {"penalty": 2.0, "penalty_every": 1, "d_steps": 3, "weight_decay": 0.03},
     # Without the penalty and a gamma above 1, BEGAN collapses onto the easiest digit, 1.
