@@ -1019,6 +1019,8 @@ def shared_gradients(model: nn.Module) -> Iterator[None]:
 
 # ---- 7. Samples and scores -----------------------------------------------------------------------
 
+CHECKED = 2000  # samples of each generator, in check_generators
+
 
 def sample(
     model: MSSGAN, count: int, seed: int = 0, generator: int | None = None
@@ -1068,14 +1070,14 @@ def check_generators(run: Run, x: Tensor, rows: Tensor, guided: bool, seed: int)
     known_subspaces = torch.arange(model.k)
     if run.labels is not None:  # your own clustering: a sample goes with the nearest real one
         known, known_subspaces = as_points(model, x[rows[:20_000]]), subspaces[:20_000]
-    owners = torch.arange(model.k).repeat(min(2000, 20_000 // model.k))
+    owners = torch.arange(model.k).repeat(min(CHECKED, 20_000 // model.k))
     fakes = generate(model, owners, torch.Generator().manual_seed(seed))
     parts = (as_points(model, part) for part in fakes.split(2048))
     landed = known_subspaces[torch.cat([kmeans.nearest(points, known) for points in parts]).cpu()]
     report = []
     for i in range(model.k):
         fake = fakes[owners == i]
-        real = x[rows[subspaces == i][:2000]]
+        real = x[rows[subspaces == i][:CHECKED]]
         inside = float((landed[owners == i] == i).float().mean())
         made, wanted = (float(v.float().var(dim=0, correction=0).sum()) for v in (fake, real))
         variety = math.sqrt(made / wanted) if wanted else 1.0

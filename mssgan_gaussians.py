@@ -579,6 +579,8 @@ def train(run: Run, data: Data, save_every: int | None = None, eager: bool = Fal
 
 # ---- 7. Samples and scores -----------------------------------------------------------------------
 
+CHECKED = 2000  # samples of each generator, in check_generators
+
 
 def sample(
     model: MSSGAN, count: int, seed: int = 0, generator: int | None = None
@@ -623,13 +625,13 @@ def check_generators(run: Run, x: Tensor, rows: Tensor, guided: bool, seed: int)
     known_subspaces = torch.arange(model.k)
     if run.labels is not None:  # your own clustering: a sample goes with the nearest real one
         known, known_subspaces = x[rows[:20_000]], subspaces[:20_000]
-    owners = torch.arange(model.k).repeat(min(2000, 20_000 // model.k))
+    owners = torch.arange(model.k).repeat(min(CHECKED, 20_000 // model.k))
     fakes = generate(model, owners, torch.Generator().manual_seed(seed))
     slack = usable_slack(model.guide, x, run.settings.slack)
     report = []
     for i in range(model.k):
         fake = fakes[owners == i]
-        real = x[rows[subspaces == i][:2000]]
+        real = x[rows[subspaces == i][:CHECKED]]
         nearest = kmeans.nearest(fake, known).cpu()
         inside = float((known_subspaces[nearest] == i).float().mean())
         made, wanted = (float(v.float().var(dim=0, correction=0).sum()) for v in (fake, real))

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import errno
 import functools
+import gc
 import gzip
 import inspect
 import io
@@ -47,6 +48,7 @@ from benchmarks.untrained import settings, untrained
 from docs.examples import mssgan_plain
 from test_fixtures.simulated_device import Simulated
 
+gc.freeze()  # or each full collection walks all that torch imported
 ROOT = Path(__file__).parent
 SCRIPTS = [gaussians, mnist, celeba, dmgan]
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
@@ -110,6 +112,13 @@ def one_core_for_each_worker(request):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def few_faces_checked():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(celeba, "CHECKED", 20)
+        yield
+
+
 @pytest.fixture(scope="session")
 def inception_weights():
     torch.manual_seed(0)
@@ -131,6 +140,16 @@ def random_inception(inception_weights, monkeypatch):
 def unrendered(monkeypatch):
     """Figures are built but saved empty, which saves time."""
     monkeypatch.setattr(mnist.Figure, "savefig", lambda *_, **__: None)
+
+
+@pytest.fixture
+def briefly_fitted(monkeypatch):
+    """Helper networks take at most 300 steps, which saves time."""
+    fit = mnist.fit
+    for script in (mnist, celeba):
+        monkeypatch.setattr(
+            script, "fit", lambda net, loss, count, steps: fit(net, loss, count, min(steps, 300))
+        )
 
 
 @pytest.fixture
@@ -387,7 +406,12 @@ def test_the_tensorflow_network_equals_pytorch_fids(inception_weights, monkeypat
 
 
 @pytest.mark.usefixtures("random_inception")
-def test_the_metrics_command_takes_folders_samples_and_statistics(tmp_path, capsys):
+def test_the_metrics_command_takes_folders_samples_and_statistics(tmp_path, capsys, monkeypatch):
+    def in_256_features(*sides, distance=metrics.gaussian_distance):  # all 2048 take seconds
+        return distance(*(metrics.Gaussian(m[:256], s[:256, :256]) for m, s in sides))
+
+    monkeypatch.setattr(metrics, "gaussian_distance", in_256_features)
+
     def fid(*argv):
         metrics.main([*map(str, argv), "--device", "cpu"])
         return float(re.findall(r"FID (\S+)", capsys.readouterr().out)[0])
@@ -1375,14 +1399,13 @@ def test_bad_points_are_refused(points, tmp_path):
     assert "a.npy as --data" in refusal(gaussians, "--data", tmp_path / "a.npy")
 
 
-@pytest.mark.usefixtures("unrendered")
+@pytest.mark.usefixtures("unrendered", "briefly_fitted")
 def test_without_a_network_the_bundled_digits_are_used_and_named(tmp_path, monkeypatch, capsys):
     def offline(*args, **kwargs):
         raise RuntimeError("Error downloading")
 
-    sample, fit = mnist.sample, mnist.fit
+    sample = mnist.sample
     monkeypatch.setattr(mnist, "sample", lambda model, _, seed: sample(model, 2000, seed))
-    monkeypatch.setattr(mnist, "fit", lambda net, loss, count, _: fit(net, loss, count, 300))
     monkeypatch.setattr(mnist, "MNIST", offline)
     monkeypatch.chdir(tmp_path)
     assert "missing as --data" in refusal(mnist, "--data", "missing")
@@ -1942,7 +1965,6 @@ def simulated(request, monkeypatch, unrendered):
 def test_every_command_keeps_a_devices_rules(project, simulated, tmp_path, monkeypatch):
     flags = ["--device", simulated, "--eager"]
     flags += ["--fid-samples", 10] * (project.script in (celeba, dmgan))
-    monkeypatch.setattr(celeba, "check_generators", lambda *_: [])  # slow, and the same in digits
     with monkeypatch.context() as patch:
         patch.setattr(project.script, "finish", lambda *_: None)  # --evaluate runs it
         project.train(tmp_path, "--steps", 1, *flags)
@@ -2177,7 +2199,6 @@ def test_odd_names_and_callers(script, tmp_path, monkeypatch):
     """Cyrillic and Latin-1 bytes on a cp1252 terminal, from a thread."""
     project, name = Project(script, tmp_path), "данные " + os.fsdecode(b"\xe9")
     data = project.data.rename(project.data.with_name(name + project.data.suffix))
-    monkeypatch.setattr(celeba, "check_generators", lambda *_: [])
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
     flags = tmp_path / "run", "--data", data, "--steps", 2
     (thread := threading.Thread(target=project.train, args=flags)).start()
@@ -2223,7 +2244,6 @@ def test_bad_flags_are_refused_by_name(script, flags):
 @pytest.mark.parametrize("script", [gaussians, mnist, celeba])
 def test_odd_sizes_work(script, flags, tmp_path, monkeypatch):
     project = Project(script, tmp_path)
-    monkeypatch.setattr(celeba, "check_generators", lambda *_: [])  # 20,000 faces take long
     length = [] if "--steps" in flags else ["--epochs", 1]
     if "paper" in flags:
         length = ["--steps", 2]
@@ -2360,7 +2380,6 @@ def test_scores_name_their_network(project, tmp_path, monkeypatch):
         return torch.stack([image.float().mean(dim=(1, 2)) for image in images])
 
     monkeypatch.setattr(metrics.Inception, "features", features)
-    monkeypatch.setattr(celeba, "check_generators", lambda *_: [])
     shutil.copy(project.finished / "checkpoint.pt", tmp_path)
     project.train(tmp_path, "--evaluate", "--network", "tensorflow")
     scores = json.loads((tmp_path / "metrics.json").read_text())["scores"]
@@ -2368,9 +2387,9 @@ def test_scores_name_their_network(project, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("project", [celeba], indirect=True, ids=[celeba.NAME])
+@pytest.mark.usefixtures("briefly_fitted")
 def test_the_attribute_study(project, tmp_path, monkeypatch):
     monkeypatch.setattr(metrics, "download", lambda _: {})
-    monkeypatch.setattr(celeba, "check_generators", lambda *_: [])
     monkeypatch.setattr(celeba.models, "resnet50", lambda: nn.Sequential(
         nn.Flatten(), nn.AdaptiveAvgPool1d(2048)
     ))  # fmt: skip
@@ -2642,8 +2661,9 @@ def test_the_mode_seeking_example_finds_the_modes(tmp_path, monkeypatch):
     assert found[0] <= 4 and found[1] >= 7
 
 
-@pytest.mark.usefixtures("unrendered")
+@pytest.mark.usefixtures("unrendered", "briefly_fitted")
 def test_the_python_page_runs_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.setattr(mnist, "count_steps", lambda *_: 2)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(mnist, "download_mnist", lambda: Project(mnist, tmp_path).data)
     Project(mnist, tmp_path).train("runs/digits", "--steps", 2)
