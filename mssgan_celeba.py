@@ -177,13 +177,46 @@ def descend(optimizer: Optimizer, loss: Tensor) -> None:
 # ---- 2. Networks ---------------------------------------------------------------------------------
 
 
+class ModulatedGenerators(nn.Module):
+    """Ours: K generators with common layers, (R, K, Z) -> (R, K, 3, 64, 64).
+
+    Every subspace has eyes and hair, so the layers may as well learn them from the whole batch.
+    G_i owns only a shift of z and a bias of the first layer. z also scales the channels of each
+    later layer (Chen et al. 2019), so that colour and fine detail need not pass through 4x4.
+    """
+
+    def __init__(self, k: int, noise: int, width: int) -> None:
+        super().__init__()
+        channels = [4 * width, 3 * width, 2 * width, width]  # at 4x4, 8x8, 16x16 and 32x32
+        self.shift = nn.Parameter(torch.zeros(k, noise))
+        self.bias = nn.Parameter(torch.zeros(k, 2 * channels[0] * 4 * 4))
+        self.stem = nn.Linear(noise, 2 * channels[0] * 4 * 4)
+        self.gate = nn.Sequential(nn.GroupNorm(1, 2 * channels[0]), GLU())
+        self.blocks = nn.ModuleList()
+        self.scales = nn.ModuleList()
+        for inputs, outputs in pairwise(channels):
+            block = nn.Sequential(Up(inputs, 2 * outputs, 1), nn.GroupNorm(1, 2 * outputs), GLU())
+            self.blocks.append(block)
+            scale = nn.Linear(noise, outputs)
+            scale.weight.data *= 0.2  # so that each factor starts near 1
+            scale.bias.data.zero_()
+            self.scales.append(scale)
+        self.to_image = nn.Sequential(Up(width, 3, 1), nn.Tanh())
+
+    def forward(self, z: Tensor) -> Tensor:
+        rows = z.flatten(0, 1)  # (R K, Z)
+        x = self.stem(z + self.shift) + self.bias
+        x = self.gate(x.view(len(rows), -1, 4, 4).contiguous(memory_format=torch.channels_last))
+        for block, scale in zip(self.blocks, self.scales, strict=True):
+            x = block(x) * (1 + scale(rows))[:, :, None, None]
+        return self.to_image(x).unflatten(0, z.shape[:2])
+
+
 class Generators(nn.Module):
     """K separate generators, run side by side: (R, K, Z) -> (R, K, 3, 64, 64).
 
     A convolution with groups=K is K separate ones, each on its own block of channels.
-    Ours: with `shared`, only their first layers differ. Every subspace has eyes and hair, so the
-    other layers may as well learn them from the whole batch. `gated` ones share too, and have
-    DM-GAN's activation, in which half of a layer's channels switch the other half on and off.
+    Ours: with `shared`, only their first layers differ. `gated` ones share too, and use GLU.
     """
 
     def __init__(
@@ -274,7 +307,8 @@ class Up(nn.Module):
 
 
 class GLU(nn.Module):
-    """nn.GLU(dim=1), value x sigmoid(gate), in a form whose gradients stay channels-last."""
+    """DM-GAN's activation: half of the channels switch the other half on and off.
+    It is nn.GLU(dim=1), value x sigmoid(gate), in a form whose gradients stay channels-last."""
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(1, -1)
@@ -296,8 +330,9 @@ def paper_discriminator(width: int, batch_norm: bool = True) -> nn.Module:
 class Encoder(nn.Module):
     """Ours: the fast discriminator, (M, 3, 64, 64) -> (M, outputs)."""
 
-    def __init__(self, width: int, outputs: int) -> None:
+    def __init__(self, width: int, outputs: int, sharp: bool = False) -> None:
         super().__init__()
+        self.sharp = sharp
         self.layers = nn.Sequential(
             nn.Conv2d(3, width, 4, 2), nn.LeakyReLU(0.1),                                 # 31x31
             nn.Conv2d(width, 2 * width, 3, 2), nn.LeakyReLU(0.1),                         # 15x15
@@ -308,6 +343,9 @@ class Encoder(nn.Module):
         )  # fmt: skip
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.sharp:  # Fine detail is faint, and a flat D would overlook it. So double it.
+            x = x.contiguous()  # pooling three channels is several times slower in channels-last
+            x = 2 * x - F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
         return self.layers(x.contiguous(memory_format=torch.channels_last))
 
 
@@ -524,7 +562,7 @@ def flag(default: Any, meaning: str, within: tuple = (), words: tuple = (), kind
 
 
 LOSSES = ("logistic", "jsd", "wgan-gp", "began", "beganv3")
-SHARING = ("gated", "shared")  # the networks whose generators have one body
+SHARING = ("modulated", "gated", "shared")  # the networks whose generators have one body
 
 
 @dataclass(frozen=True)
@@ -553,7 +591,7 @@ class Config:
     began_gamma: float = flag(1.0, "BEGAN's target for fakes' error over reals'", (0.0, 2.0))
     began_rate: float = flag(0.1, "how fast BEGAN steers to it", (0.0, 1.0))
     # Ours: see docs/celeba.md
-    networks: str = flag("gated", "layers of G and D", words=("gated", "shared", "fast", "paper"))
+    networks: str = flag("gated", "layers of G and D", words=(*SHARING, "fast", "paper"))
     precision: str = flag("auto", "auto is bfloat16 on a CPU with it", words=("auto", "float32"))
     mixture: str = flag("shares", "weigh generators by subspace size?", words=("shares", "uniform"))
     fakes: str = flag("reused", "G learns on D's batch, or a new one", words=("reused", "fresh"))
@@ -725,9 +763,14 @@ class MSSGAN(nn.Module):
         self.k, self.noise = k, config.noise
         width, paper = config.width, config.networks == "paper"
         shared, gated = config.networks in SHARING, config.networks == "gated"
-        self.generators = Generators(k, config.noise, width, paper, shared, gated)
+        modulated = config.networks == "modulated"
+        self.generators: Any = (
+            ModulatedGenerators(k, config.noise, width)
+            if modulated
+            else Generators(k, config.noise, width, paper, shared, gated)
+        )
         self.average = copy.deepcopy(self.generators).requires_grad_(False).eval()
-        self.discriminator: nn.Module = Encoder(width, 1)
+        self.discriminator: nn.Module = Encoder(width, 1, sharp=modulated)
         if config.loss in ("began", "beganv3"):
             self.discriminator = Autoencoder(width, config.loss == "beganv3")
         elif paper:  # a gradient penalty is per sample, and BatchNorm would mix the samples

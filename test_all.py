@@ -702,7 +702,7 @@ def test_tied_asks_for_separate_generators():
     assert celeba.configure().networks == "gated"
     assert celeba.configure(tied=0).networks == "fast"
     assert celeba.configure(tied=0.5, preset="paper").networks == "paper"
-    for networks in ("gated", "shared"):
+    for networks in celeba.SHARING:
         with pytest.raises(celeba.Refusal, match="--networks fast"):
             celeba.configure(tied=0.5, networks=networks)
 
@@ -712,6 +712,40 @@ def test_a_gated_face_depends_only_on_its_own_noise_and_first_layer():
     G(z)[2, 1].sum().backward()
     assert z.grad.abs().sum(dim=2).nonzero().tolist() == [[2, 1]]
     assert G.stem[0].weight.grad.abs().sum(dim=(1, 2)).nonzero().tolist() == [[1]]
+
+
+def test_modulated_generators_equal_plain_layers_on_one_face_at_a_time():
+    G, z = celeba.ModulatedGenerators(3, 5, 2), normal(4, 3, 5)
+    for seed, weight in enumerate(G.parameters()):  # so that no shift, bias or scale is zero
+        weight.data += 0.1 * normal(*weight.shape, seed=seed)
+
+    def doubled(up, x):
+        weight = up.weight.unflatten(2, (3, 3)).transpose(0, 1)
+        return nn.functional.conv2d(nn.Upsample(scale_factor=2)(x), weight, padding=1)
+
+    for row, i in [(0, 0), (2, 1), (3, 2)]:
+        x = G.stem(z[row, i] + G.shift[i]) + G.bias[i]
+        x = nn.GLU(dim=1)(G.gate[0](x.view(1, 16, 4, 4)))
+        for (up, norm, _), scale in zip(G.blocks, G.scales, strict=True):
+            x = nn.GLU(dim=1)(norm(doubled(up, x)))
+            x = x + x * scale(z[row, i]).view(-1, 1, 1)
+        torch.testing.assert_close(G(z)[row, i], doubled(G.to_image[0], x).tanh()[0])
+
+
+def test_a_sharp_discriminator_sees_detail_doubled_and_flat_areas_as_they_are():
+    D, x = celeba.Encoder(1, 1, sharp=True), torch.ones(1, 3, 64, 64)
+    D.layers = nn.Identity()
+    x[0, 1, 10, 20] += 9
+    expected = torch.ones_like(x)
+    expected[0, 1, 9:12, 19:22] = 0  # 2 x 1 - (8 + 10) / 9
+    expected[0, 1, 10, 20] = 18
+    torch.testing.assert_close(D(x), expected)
+
+
+@pytest.mark.parametrize("networks", [*celeba.SHARING, "fast"])
+def test_only_modulated_networks_have_the_sharp_discriminator(networks):
+    model = celeba.MSSGAN(celeba.configure(networks=networks, width=1), k=2)
+    assert model.discriminator.sharp == (networks == "modulated")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
