@@ -1027,6 +1027,7 @@ STEPS = [(script, row) for script in (mnist, celeba) for row in ROWS] + [(gaussi
 EVERY_STEP = [(*case, preset) for case in STEPS for preset in ("fast", "paper")]
 EVERY_STEP += [(mnist, "", "many"), (mnist, "--networks covering", "many")]
 EVERY_STEP += [(celeba, "--augment-below 1000000", "fast")]
+EVERY_STEP += [(celeba, "--networks modulated", "fast")]
 TINY = "--generators 3 --width 4 --batch-size 6"
 
 
@@ -1055,7 +1056,10 @@ def test_a_runs_step_has_the_gradients_of_its_equations(script, flags, monkeypat
         assert (got - expected).norm() < 1e-3 * expected.norm(), name
 
 
-@pytest.mark.parametrize(("script", "flags"), [(celeba, "--width 8"), (dmgan, "--size 32")])
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [(celeba, "--width 8"), (celeba, "--width 8 --networks modulated"), (dmgan, "--size 32")],
+)
 def test_bfloat16_rounds_the_layers_and_keeps_the_losses_whole(script, flags, monkeypatch):
     def first_step(native, precision="auto"):
         monkeypatch.setattr(metrics, "has_bfloat16", lambda device: native)
