@@ -562,7 +562,7 @@ def flag(default: Any, meaning: str, within: tuple = (), words: tuple = (), kind
 
 
 LOSSES = ("logistic", "jsd", "wgan-gp", "began", "beganv3")
-SHARING = ("modulated", "gated", "shared")  # the networks whose generators have one body
+SHARING = ("gated", "modulated", "shared")  # the networks whose generators have one body
 
 
 @dataclass(frozen=True)
