@@ -177,46 +177,12 @@ def descend(optimizer: Optimizer, loss: Tensor) -> None:
 # ---- 2. Networks ---------------------------------------------------------------------------------
 
 
-class ModulatedGenerators(nn.Module):
-    """Ours: K generators with common layers, (R, K, Z) -> (R, K, 3, 64, 64).
-
-    Every subspace has eyes and hair, so the layers may as well learn them from the whole batch.
-    G_i owns only a shift of z and a bias of the first layer. z also scales the channels of each
-    later layer (Chen et al. 2019), so that colour and fine detail need not pass through 4x4.
-    """
-
-    def __init__(self, k: int, noise: int, width: int) -> None:
-        super().__init__()
-        channels = [4 * width, 3 * width, 2 * width, width]  # at 4x4, 8x8, 16x16 and 32x32
-        self.shift = nn.Parameter(torch.zeros(k, noise))
-        self.bias = nn.Parameter(torch.zeros(k, 2 * channels[0] * 4 * 4))
-        self.stem = nn.Linear(noise, 2 * channels[0] * 4 * 4)
-        self.gate = nn.Sequential(nn.GroupNorm(1, 2 * channels[0]), GLU())
-        self.blocks = nn.ModuleList()
-        self.scales = nn.ModuleList()
-        for inputs, outputs in pairwise(channels):
-            block = nn.Sequential(Up(inputs, 2 * outputs, 1), nn.GroupNorm(1, 2 * outputs), GLU())
-            self.blocks.append(block)
-            scale = nn.Linear(noise, outputs)
-            scale.weight.data *= 0.2  # so that each factor starts near 1
-            scale.bias.data.zero_()
-            self.scales.append(scale)
-        self.to_image = nn.Sequential(Up(width, 3, 1), nn.Tanh())
-
-    def forward(self, z: Tensor) -> Tensor:
-        rows = z.flatten(0, 1)  # (R K, Z)
-        x = self.stem(z + self.shift) + self.bias
-        x = self.gate(x.view(len(rows), -1, 4, 4).contiguous(memory_format=torch.channels_last))
-        for block, scale in zip(self.blocks, self.scales, strict=True):
-            x = block(x) * (1 + scale(rows))[:, :, None, None]
-        return self.to_image(x).unflatten(0, z.shape[:2])
-
-
 class Generators(nn.Module):
     """K separate generators, run side by side: (R, K, Z) -> (R, K, 3, 64, 64).
 
     A convolution with groups=K is K separate ones, each on its own block of channels.
-    Ours: with `shared`, only their first layers differ. `gated` ones share too, and use GLU.
+    Ours: with `shared`, only their first layers differ. Every subspace has eyes and hair, so the
+    other layers may as well learn them from the whole batch. `gated` ones share too, and use GLU.
     """
 
     def __init__(
@@ -267,6 +233,42 @@ class Generators(nn.Module):
         x = x.reshape(-1, self.channels, 4, 4)
         x = self.body(x.contiguous(memory_format=torch.channels_last))
         return x.reshape(len(z), -1, 3, 64, 64)
+
+
+class ModulatedGenerators(nn.Module):
+    """Ours: K generators with common layers, (R, K, Z) -> (R, K, 3, 64, 64).
+
+    G_i owns only a shift of z and a bias of the first layer. z also scales the channels of each
+    later layer (Chen et al. 2019), so that colour and fine detail need not pass through 4x4.
+    """
+
+    def __init__(self, k: int, noise: int, width: int) -> None:
+        super().__init__()
+        channels = [4 * width, 3 * width, 2 * width, width]  # at 4x4, 8x8, 16x16 and 32x32
+        self.shift = nn.Parameter(torch.zeros(k, noise))
+        self.bias = nn.Parameter(torch.zeros(k, 2 * channels[0] * 4 * 4))
+        self.stem = nn.Linear(noise, 2 * channels[0] * 4 * 4)
+        self.gate = nn.Sequential(nn.GroupNorm(1, 2 * channels[0]), GLU())
+        self.blocks = nn.ModuleList()
+        self.scales = nn.ModuleList()
+        for inputs, outputs in pairwise(channels):
+            block = nn.Sequential(Up(inputs, 2 * outputs, 1), nn.GroupNorm(1, 2 * outputs), GLU())
+            self.blocks.append(block)
+            scale = nn.Linear(noise, outputs)
+            scale.weight.data *= 0.2  # so that each factor starts near 1
+            scale.bias.data.zero_()
+            self.scales.append(scale)
+        self.to_image = nn.Sequential(Up(width, 3, 1), nn.Tanh())
+
+    def forward(self, z: Tensor) -> Tensor:
+        rows = z.flatten(0, 1)  # (R K, Z)
+        x = self.stem(z + self.shift) + self.bias
+        x = x.view(len(rows), -1, 4, 4)
+        x = self.gate(x.contiguous(memory_format=torch.channels_last))
+        for block, scale in zip(self.blocks, self.scales, strict=True):
+            factors = 1 + scale(rows)  # (R K, channels)
+            x = block(x) * factors[:, :, None, None]
+        return self.to_image(x).unflatten(0, z.shape[:2])
 
 
 class GroupedLinear(nn.Module):
